@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+TORCH := torch==2.13.0
+GPT2 := openai-community/gpt2
+
+.PHONY: demo test lint bench architectures test-engines
+
+demo: .venv/.base
+	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --out out/gpt2-fantasy
+	$(BIN)/steerwrap generate --model $(GPT2) --vector out/gpt2-fantasy \
+		"Yesterday I walked into town and" "My neighbour told me that" "The meeting began when"
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev .peers/.installed
+	$(BIN)/pytest benchmarks/speed --benchmark-columns=median,iqr,rounds $(BENCH)
+
+architectures: .venv/.dev
+	$(BIN)/python -m benchmarks.architectures
+
+.venv/.base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) $(TORCH) --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(PIP) $(TORCH) --editable '.[dev]'
+	touch $@
+
+# Apart, and without their dependencies, since their pins would downgrade transformers.
+.peers/.installed: | .venv/.dev
+	$(PIP) --no-deps --upgrade --target .peers steering-vectors==0.12.2 repeng==0.4.0 \
+		scikit-learn joblib threadpoolctl narwhals cloudpickle
+	touch $@

@@ -1,0 +1,3 @@
+from steerwrap.cli import main
+
+main()

@@ -1,0 +1,199 @@
+"""Finds a model's decoder blocks and their hidden state by structure, with no table of architectures."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from torch import Tensor, nn
+
+from vector_hub import SteeringError, SteeringVector
+from vector_hub.config import HUB_ID, whole_number
+
+logger = logging.getLogger(__name__)
+
+BlockSpec = str | Sequence[nn.Module] | nn.ModuleList | nn.Sequential
+STEERER = "_steerer"  # the attribute under which a patched model keeps its steering state
+
+
+class UnsupportedModelError(SteeringError):
+    """A model, or a way of calling it, that can't be steered correctly."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A model as steering sees it."""
+
+    root: Any  # the model itself, inside any wrappers
+    blocks: tuple[nn.Module, ...]
+
+    @property
+    def name(self) -> str:
+        return type(self.root).__name__
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def config(self) -> Any:
+        """The config of the text decoder, or None for a plain module."""
+        config = getattr(self.root, "config", None)
+        return config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+
+    @property
+    def width(self) -> int | None:
+        return getattr(self.config, "hidden_size", None)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model takes, where it has a limit."""
+        limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        return next((limit for limit in limits if limit and limit > 0), None)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.root, "config", None), "is_encoder_decoder", False))
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What an encoder-decoder's decoder reads first."""
+        if not self.is_encoder_decoder:
+            return []
+        return [getattr(self.root.config, "decoder_start_token_id", None) or 0]
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """The fields with which a vector records this model."""
+        name = getattr(getattr(self.root, "config", None), "name_or_path", "")
+        hub_id = name if HUB_ID.fullmatch(name) and not Path(name).exists() else None
+        return {
+            "base_model": hub_id,
+            "revision": _only_cached_revision(hub_id) if hub_id else None,
+            "model_type": getattr(self.config, "model_type", None) or None,
+            "depth": self.depth,
+            "width": self.width,
+        }
+
+    def check_layers(self, layers: Sequence[int] | str) -> list[int]:
+        """`layers` as a sorted list of this model's layers."""
+        if isinstance(layers, str) and layers == "all":
+            return list(range(self.depth))
+        if isinstance(layers, str) or not hasattr(layers, "__len__") or not len(layers):
+            raise SteeringError(f"layers must be a non-empty list of block numbers or 'all', not {layers!r}.")
+        checked = sorted({whole_number(layer, "A layer") for layer in layers})
+        if outside := [layer for layer in checked if not 0 <= layer < self.depth]:
+            raise SteeringError(f"Layer {outside[0]} is out of range: {self.name} has layers 0 to {self.depth - 1}.")
+        return checked
+
+    def check_vector(self, vector: SteeringVector) -> None:
+        if not isinstance(vector, SteeringVector):
+            raise SteeringError(
+                f"Expected a SteeringVector, not {type(vector).__name__}. Folders and Hub ids go to "
+                "from_pretrained or load_adapter."
+            )
+        own = self.origin
+        for field in ("model_type", "width", "depth"):
+            if None not in (getattr(vector, field), own[field]) and getattr(vector, field) != own[field]:
+                raise SteeringError(
+                    f"The vector is for another architecture: its {field.replace('_', ' ')} is "
+                    f"{getattr(vector, field)}, but {self.name}'s is {own[field]}. Make one for this model."
+                )
+        self.check_layers(vector.layers)
+        if vector.base_model not in (None, own["base_model"]):
+            _log_other_name(vector.base_model, own["base_model"] or f"a local {self.name}")
+
+
+def _only_cached_revision(hub_id: str) -> str | None:
+    """A loaded model doesn't say its commit, so it's known only when the Hub's cache holds just one."""
+    config = huggingface_hub.try_to_load_from_cache(hub_id, "config.json")
+    snapshots = list(Path(config).parents[1].iterdir()) if isinstance(config, str) else []
+    return snapshots[0].name if len(snapshots) == 1 else None
+
+
+@cache
+def _log_other_name(made_for: str, used_on: str) -> None:
+    logger.warning("A vector made for %s is steering %s, of the same architecture.", made_for, used_on)
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The model inside any PEFT, steering, compile and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        raise SteeringError(f"Expected a loaded model (an nn.Module), not {type(model).__name__}.")
+    if hasattr(type(model), "get_base_model"):
+        return unwrap(model.get_base_model())  # type: ignore[operator]
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+def find_decoder(model: nn.Module, blocks: BlockSpec | None = None) -> Decoder:
+    root = unwrap(model)
+    if blocks is None and STEERER in vars(root):
+        return Decoder(root, vars(root)[STEERER].decoder.blocks)
+    found = _search(root) if blocks is None else _named(root, blocks)
+    if not found or len(set(found)) < len(found):
+        raise UnsupportedModelError(f"{type(root).__name__} needs a list of distinct blocks to be steered.")
+    return Decoder(root, found)
+
+
+def _named(root: nn.Module, blocks: BlockSpec) -> tuple[nn.Module, ...]:
+    modules: dict[str, Any] = dict(root.named_modules())
+    listed = modules.get(blocks) if isinstance(blocks, str) else blocks
+    if not hasattr(listed, "__iter__") or not set(listed or ()) <= set(modules.values()):
+        raise SteeringError(f"blocks= must be, or name, a list of modules inside {type(root).__name__}.")
+    return tuple(listed or ())
+
+
+def _search(root: Any) -> tuple[nn.Module, ...]:
+    """The one outermost list of compound modules in the text decoder."""
+    # Starting at the decoder keeps encoders and vision towers out. Some models call their head `decoder`.
+    starts = [root.get_decoder(), root.base_model] if hasattr(root, "get_decoder") else []
+    for start in starts:
+        level = [start]
+        while level:
+            stacks = [m for m in level if isinstance(m, nn.ModuleList) and len(m) and all(b._modules for b in m)]
+            if len(stacks) > 1:
+                raise _not_found(root, "it has several lists of layers side by side")
+            if stacks:
+                return tuple(stacks[0])
+            level = [child for module in level for child in module.children()]
+    raise _not_found(root, "it isn't a transformers model with a list of decoder blocks")
+
+
+def _not_found(root: nn.Module, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"Can't find the decoder blocks of {type(root).__name__}: {reason}. If it has blocks that each "
+        "return the [batch, tokens, width] hidden state, name them: blocks='path.to.layers'."
+    )
+
+
+def hidden_of(output: Any) -> Tensor:
+    """The hidden state in a block's output."""
+    hidden = output[0] if type(output) in (tuple, list) else output
+    if not isinstance(hidden, Tensor):
+        raise UnsupportedModelError(f"A block returned {type(output).__name__}, not a tensor or a plain tuple.")
+    return hidden
+
+
+def with_hidden(output: Any, hidden: Tensor) -> Any:
+    """A block's output with its hidden state replaced."""
+    return hidden if isinstance(output, Tensor) else type(output)((hidden, *output[1:]))
+
+
+def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where, and in what precision, a module most likely computes."""
+    weights = [weight for weight in module.parameters() if weight.is_floating_point() and weight.itemsize > 1]
+    if not weights:
+        return torch.device("cpu"), torch.float32
+    device = weights[0].device
+    if device.type == "meta":  # offloaded: accelerate's hooks know where it runs
+        hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+        devices = (getattr(hook, "execution_device", None) for hook in hooks)
+        device = torch.device(next((found for found in devices if found is not None), "cpu"))
+    return device, weights[0].dtype

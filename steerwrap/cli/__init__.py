@@ -1,0 +1,31 @@
+"""The `steerwrap` command. Each command imports the library only when it runs, so that --help is quick."""
+
+import logging
+import re
+import sys
+
+import typer
+
+from steerwrap.cli import making, sharing, using
+
+app = typer.Typer(
+    help="Make, use and share steering vectors for Hugging Face models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (making.extract, using.generate, sharing.convert, sharing.push):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="steerwrap")
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        sys.exit(f"Error: {as_flags(str(error))}")
+
+
+def as_flags(message: str) -> str:
+    """Speak of the library's keywords as this command's options."""
+    return re.sub(r"\b(layer|depth|feature|subfolder|filename|column|encoding)=(?!\w)", r"--\1", message)

@@ -1,0 +1,71 @@
+"""What several commands take, and how it is loaded."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Model = Annotated[str, Option(help="A Hub id or a folder.")]
+Vector = Annotated[str, Option(help="A folder, a Hub id or a vector file.")]
+Out = Annotated[Path, Option(help="The folder to save into.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, the best one there is.")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    Option(help="By default float32 on a CPU, and the checkpoint's own elsewhere."),
+]
+Seed = Annotated[int, Option(help="Seeds all sampling.")]
+Texts = Annotated[Path | None, Option(help="Texts or chats: txt, a folder, JSON, JSONL, CSV, TSV or Parquet.")]
+Pairs = Annotated[Path | None, Option(help="Positive and negative pairs, or A/B questions.")]
+Column = Annotated[str | None, Option(help="The column of --texts that holds the text.")]
+Encoding = Annotated[str | None, Option(help="The data's encoding, if it isn't Unicode or Windows-1252.")]
+Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
+
+
+def load_model(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        best = torch.accelerator.current_accelerator(check_available=True)
+        target = torch.empty(0, device=device or best or "cpu").device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Can't use the device {device!r}: {str(error).splitlines()[0]}") from error
+    try:
+        is_seq2seq = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
+    except OSError as error:
+        raise OSError(f"Can't load the model {name}: {str(error).splitlines()[0]}") from error
+    loader = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    precision = dtype or ("float32" if target.type == "cpu" else "auto")
+    model: Any = loader.from_pretrained(name, dtype=precision, trust_remote_code=False)
+    return model.to(target), transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_data(texts: Path | None, pairs: Path | None, column: str | None, encoding: str | None) -> list[Any]:
+    from steerwrap import read_pairs, read_texts
+
+    if texts and not pairs:
+        return read_texts(texts, column=column, encoding=encoding)
+    if not pairs or texts:
+        raise ValueError("Give exactly one of --texts and --pairs.")
+    if column:
+        raise ValueError("--column goes with --texts.")
+    return read_pairs(pairs, encoding=encoding)
+
+
+def check_out(folder: Path) -> None:
+    """Fail before the work, not after it."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"--out must be a folder, but {nearest} is a file.")
+
+
+def parse_layers(layers: str | None) -> list[int] | Literal["all"] | None:
+    if layers is None:
+        return None
+    if layers.strip().lower() == "all":
+        return "all"
+    spans = [part.strip().split("-") for part in layers.split(",")]
+    if not all(len(s) <= 2 and all(n.isdecimal() and len(n) < 5 for n in s) and int(s[0]) <= int(s[-1]) for s in spans):
+        raise ValueError(f"--layers takes block numbers from 0, such as 6,9 or 4-8, or all. Got {layers!r}.")
+    return [layer for span in spans for layer in range(int(span[0]), int(span[-1]) + 1)]

@@ -1,0 +1,1 @@
+"""Data → tokens → batches → captured activations → running sums → vector."""

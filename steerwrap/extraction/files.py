@@ -1,0 +1,108 @@
+"""Data sets as people keep them: txt, a folder of text files, JSON, JSON Lines, CSV, TSV and Parquet."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from steerwrap.extraction.records import Pair, Question, Text, cell, pairs_in, texts_in
+from steerwrap.extraction.tables import read_table
+from vector_hub import SteeringError
+from vector_hub.errors import require_extra
+from vector_hub.hub import Source
+from vector_hub.storage import check_size
+
+MAX_BYTES = 2**30
+_TEXT_SUFFIXES = (".txt", ".text", ".md")
+# Other single-byte encodings can't be told from one another, so they must be named.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def read_texts(source: Source, *, column: str | None = None, encoding: str | None = None) -> list[Text]:
+    """The texts or chats in a file or folder. A .txt file has one a line, and a folder one a file."""
+    with _naming(source):
+        items = _read(Path(source).expanduser(), column, encoding)
+        if column is not None:
+            items = [cell(item, column, number) for number, item in enumerate(items, 1)]
+        texts = list(texts_in(items))
+        if not texts:
+            raise SteeringError("it is empty, or has only blank texts.")
+        return texts
+
+
+def read_pairs(source: Source, *, encoding: str | None = None) -> list[Pair | Question]:
+    """The pairs or A/B questions in a file. A .txt file has one pair a line, with a tab between."""
+    with _naming(source):
+        items = _read(Path(source).expanduser(), None, encoding)
+        pairs = list(pairs_in(item.split("\t") if isinstance(item, str) else item for item in items))
+        if not pairs:
+            raise SteeringError("it is empty: it has no pairs.")
+        return pairs
+
+
+def read_string(path: Path, encoding: str | None = None) -> str:
+    check_size(path.stat().st_size, MAX_BYTES)
+    match = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=[encoding] if encoding else _ENCODINGS).best()
+    if match is None:
+        raise SteeringError("it isn't text in a known encoding. Save it as UTF-8, or name it with encoding=.")
+    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise SteeringError(f"Can't read {source}: {error}") from error
+
+
+def _read(path: Path, column: str | None, encoding: str | None) -> list[Any]:
+    if path.is_dir():
+        files = sorted(f for f in path.rglob("[!.]*") if f.suffix.lower() in _TEXT_SUFFIXES and f.is_file())
+        if not files:
+            raise SteeringError(f"the folder has no {' or '.join(_TEXT_SUFFIXES)} files.")
+        check_size(sum(file.stat().st_size for file in files), MAX_BYTES)
+        return [read_string(file, encoding).strip() for file in files]
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file or folder {path}.")
+    match path.suffix.lower():
+        case ".txt" | ".text" | ".md" | "":
+            return [line.strip() for line in read_string(path, encoding).split("\n") if line.strip()]
+        case ".json" | ".jsonl" | ".ndjson":
+            return _json_items(read_string(path, encoding), is_lines=path.suffix.lower() != ".json")
+        case ".csv" | ".tsv":
+            return read_table(read_string(path, encoding), column)
+        case ".parquet":
+            return _parquet_items(path)
+    raise SteeringError("the known kinds of file are .txt, .json, .jsonl, .csv, .tsv and .parquet.")
+
+
+def _json_items(text: str, *, is_lines: bool) -> list[Any]:
+    decoder, values, at = json.JSONDecoder(strict=False), [], 0
+    while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+        value, at = decoder.raw_decode(text, at)
+        values.append(value)
+    if len(values) != 1 or (is_lines and not isinstance(values[0], list)):
+        return values
+    if not isinstance(values[0], dict):
+        return values[0] if isinstance(values[0], list) else values
+    lists = {name: value for name, value in values[0].items() if isinstance(value, list)}
+    if not lists or "messages" in lists:
+        return values
+    if len(lists) == 1:  # such as {"version": 1, "data": [...]}
+        return next(iter(lists.values()))
+    if len({len(value) for value in lists.values()}) > 1:
+        raise SteeringError(f"it holds several lists of different lengths: {list(lists)}. Keep one.")
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
+def _parquet_items(path: Path) -> list[Any]:
+    require_extra("pyarrow", "parquet")
+    import pyarrow.parquet
+
+    metadata = pyarrow.parquet.read_metadata(path)
+    check_size(sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)), MAX_BYTES)
+    return list(pyarrow.parquet.read_table(path).to_pylist())

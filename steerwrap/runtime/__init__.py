@@ -1,0 +1,1 @@
+"""Steering a model while it runs."""

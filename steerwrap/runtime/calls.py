@@ -1,0 +1,162 @@
+"""Fixes a call's steering when it begins, and holds it for that thread until it ends."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
+
+from steerwrap.blocks import STEERER, Decoder
+from steerwrap.runtime import continuous
+from steerwrap.runtime.adapters import Adapters, Default
+from steerwrap.runtime.inputs import Inputs
+from steerwrap.runtime.layer import Call
+from steerwrap.runtime.patching import Patch
+from steerwrap.runtime.plan import Plan
+from steerwrap.runtime.positions import gates_for
+from steerwrap.threads import current, holding
+from vector_hub import SteeringError
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Steerer(Adapters):
+    """The adapters, with the entry points through which the model is called."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self.forward_names = list(inspect.signature(decoder.root.forward).parameters)
+
+    def attach(self) -> None:
+        root = self.decoder.root
+        entry_points = {"forward": self.inner_forward, "generate": self.inner_generate}
+        for name, around in (entry_points | continuous.entry_points(self)).items():
+            if hasattr(root, name):
+                self.patches.append(Patch.apply(root, name, around))
+        vars(root)[STEERER] = self
+
+    def detach(self) -> None:
+        super().detach()
+        if vars(self.decoder.root).get(STEERER) is self:
+            del vars(self.decoder.root)[STEERER]
+
+    def inner_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `forward`: part of a call already begun, or else a new one."""
+        call = current.call
+        if not self.attached or current.suspended:
+            return forward(*args, **kwargs)
+        if call is None or call.owner is not self or "steering" in kwargs or "prompt_lengths" in kwargs:
+            return self.forward(forward, args, kwargs)
+        if not call.generating:
+            return forward(*args, **kwargs)
+        step = self._step if is_dynamo_compiling() else self._step_outside_graph
+        current.call = step(call, args, kwargs)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            current.call = call
+
+    def forward(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        begin = self._begin_forward if is_dynamo_compiling() else self._begin_forward_outside_graph
+        outer, call = current.call, begin(args, kwargs)
+        current.call = call
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            current.call = outer
+        if not is_dynamo_compiling():
+            self._end_forward(call, output)
+        return output
+
+    def inner_generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = current.call
+        if not self.attached or (call is not None and call.owner is self and "steering" not in kwargs):
+            return generate(*args, **kwargs)
+        return self.generate(generate, args, kwargs)
+
+    def generate(self, generate: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        inputs = Inputs(self.decoder, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs)
+        plan = self._plan_call(kwargs.pop("steering", Default.ACTIVE), inputs.rows())
+        gates = None
+        if plan.is_positional:
+            if getattr(getattr(generate, "__self__", None), "prompt_encoder", None) is not None:
+                raise inputs.refusal("prompt tuning adds tokens of its own")
+            gates = gates_for(plan.positions, *inputs.generate_layout())
+        with holding(Call(self, plan, prompt_gates=gates, generating=True)):
+            output = generate(*args, **kwargs)
+        self.check_attached()
+        return output
+
+    def _plan_call(self, steering: object, rows: int | None) -> Plan:
+        if isinstance(steering, list | tuple) and _inside_pipeline():
+            raise SteeringError(
+                "A pipeline takes one steering choice a call: it would hand this whole list to each of its "
+                "batches. Call generate directly for one choice a row."
+            )
+        return self.plan_for(steering, rows)
+
+    def _forward_inputs(self, args: Arguments, kwargs: Keywords) -> Inputs:
+        return Inputs(self.decoder, {**dict(zip(self.forward_names, args, strict=False)), **kwargs})
+
+    def _begin_forward(self, args: Arguments, kwargs: Keywords) -> Call:
+        steering, prompt_lengths = kwargs.pop("steering", Default.ACTIVE), kwargs.pop("prompt_lengths", None)
+        inputs = self._forward_inputs(args, kwargs)
+        if not is_dynamo_compiling():
+            plan = self._plan_call(steering, inputs.rows())
+            continuous.check_forward(inputs.cache(), plan)
+        elif steering is Default.ACTIVE:
+            plan = self.active_plan
+        else:  # a graph break, or with fullgraph=True an error
+            plan = torch.compiler.disable(self._plan_call, reason=_INSIDE_GRAPH)(steering, inputs.rows())
+        gates = None
+        if plan.is_positional:
+            gates = gates_for(plan.positions, *inputs.forward_layout(prompt_lengths))
+        return self._pass(plan, inputs, gates)
+
+    def _step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
+        """One forward pass of a `generate` call."""
+        inputs, gates = self._forward_inputs(args, kwargs), call.prompt_gates
+        if gates is not None:
+            columns = inputs.columns().clamp(max=gates.shape[2] - 1)
+            gates = gates.to(columns.device)[:, :, columns]
+            gates = gates.repeat_interleave((inputs.rows() or 1) // gates.shape[1], dim=1)  # beams
+        return self._pass(call.plan, inputs, gates)
+
+    def _pass(self, plan: Plan, inputs: Inputs, gates: Tensor | None) -> Call:
+        tokens = inputs.tokens()
+        if tokens is None or tokens.shape[0] % len(plan.rows):
+            return Call(self, plan)
+        if gates is None and plan.outline.gated:  # for a graph that was compiled with gates
+            gates = tokens.new_ones((len(plan.positions), *tokens.shape[:2]), dtype=torch.bool)
+        return Call(self, plan, (tokens.shape[0], tokens.shape[1]), gates)
+
+    _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
+    _step_outside_graph = torch.compiler.disable(_step)
+
+    @torch.compiler.disable
+    def _end_forward(self, call: Call, output: Any) -> None:
+        self.check_attached()
+        if torch.is_grad_enabled():
+            # When backward reaches this output, checkpointed blocks are about to run again as this call.
+            results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
+            for result in results:
+                result.register_hook(lambda _: setattr(self, "replay", call))
+
+
+# When torch.compile starts at these frames, they run eagerly and the graph begins below them, so choices
+# become tensors outside it. When it starts further up, they are traced like any other code.
+skip_code(Steerer.inner_forward.__code__)
+skip_code(Steerer.forward.__code__)
+
+_INSIDE_GRAPH = "steering= becomes tensors outside the graph. Compile the model, and pass steering= to the wrapper."
+
+
+def _inside_pipeline() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("transformers.pipelines") for module in modules)

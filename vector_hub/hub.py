@@ -1,0 +1,133 @@
+"""Finding a vector's file, on disk or on the Hugging Face Hub, and putting files on the Hub."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import TypedDict, Unpack
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from vector_hub import card
+from vector_hub.config import HUB_ID
+from vector_hub.errors import SteeringError, VectorFileError
+from vector_hub.storage import VECTOR_FILE
+
+Source = str | os.PathLike[str]
+
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".svec", ".npy", ".npz")
+_MISTAKES = {
+    "adapter_config.json": "It holds a PEFT adapter, such as a LoRA: load that with PEFT.",
+    "config.json": "It holds a model: load that with transformers.",
+    "cfg.json": "For a sparse autoencoder, name its weights file and pass feature=.",
+}
+
+
+class DownloadOptions(TypedDict, total=False):
+    revision: str | None
+    token: str | bool | None
+    cache_dir: str | Path | None
+    local_files_only: bool
+    force_download: bool
+
+
+class PushOptions(TypedDict, total=False):
+    private: bool | None
+    token: str | bool | None
+    revision: str | None
+    commit_message: str
+    create_pr: bool
+
+
+def inner_path(*parts: str | None) -> str:
+    """Join the parts of a path that must stay inside its folder or repository."""
+    path = PurePosixPath(*filter(None, parts))
+    if PureWindowsPath(path).anchor or ".." in PureWindowsPath(path).parts:
+        raise SteeringError(f"{str(path)!r} must be a relative path that stays inside its folder.")
+    return "/".join(path.parts)
+
+
+def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Path:
+    """The local path of `source` itself if it's a file, or else of `name` in that folder or repository."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / name).is_file():
+            raise _no_vector((path / name).parent, Path(name).name)
+        return path / name
+    if not isinstance(source, str) or not HUB_ID.fullmatch(source) or source.endswith(_FILE_SUFFIXES):
+        raise FileNotFoundError(f"There is no file or folder {source}.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, name, library_name=card.LIBRARY, **options))
+    except errors.RemoteEntryNotFoundError as error:
+        raise FileNotFoundError(
+            f"The Hub repository {source} has no {name}. If it holds a model or a LoRA, load it with "
+            "transformers or PEFT; if its vector is elsewhere, pass subfolder= or filename=."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
+        raise FileNotFoundError(
+            f"{source} is not a folder, and wasn't found on the Hub or in its cache. Check the name, "
+            f"the connection and, for a private repository, the token. ({str(error).splitlines()[0]})"
+        ) from error
+    except errors.HTTPError as error:
+        raise OSError(f"Downloading {source} failed: {error}") from error
+
+
+def _no_vector(folder: Path, name: str) -> Exception:
+    problem = f"{folder} has no {name}."
+    if adapters := sorted(file.parent.name for file in folder.glob(f"*/{VECTOR_FILE}")):
+        return FileNotFoundError(f"{problem} Pass subfolder= one of {adapters}.")
+    for marker, advice in _MISTAKES.items():
+        if (folder / marker).exists():
+            return VectorFileError(f"{problem} {advice}")
+    return FileNotFoundError(problem)
+
+
+def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions]) -> str:
+    """Commit `files` at once, less any card that would replace an edited one. Returns the commit's URL."""
+    if unknown := sorted(options.keys() - PushOptions.__optional_keys__):
+        raise TypeError(f"push_to_hub got unknown options {unknown}.")
+    api = huggingface_hub.HfApi(token=options.get("token"), library_name=card.LIBRARY)
+    revision = options.get("revision")
+    try:
+        if revision and not revision.startswith("refs/"):
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        head = api.model_info(repo_id, revision=revision)
+        if options.get("private") and not head.private:
+            raise SteeringError(f"{repo_id} is public. Make it private on the Hub, or push to a new name.")
+        edited = {
+            file.rfilename
+            for file in head.siblings or []
+            if file.rfilename in files
+            and PurePosixPath(file.rfilename).name == card.CARD_FILE
+            and not card.is_untouched(
+                Path(api.hf_hub_download(repo_id, file.rfilename, revision=head.sha)).read_bytes()
+            )
+        }
+        return api.create_commit(
+            repo_id,
+            [huggingface_hub.CommitOperationAdd(name, files[name]) for name in files if name not in edited],
+            commit_message=options.get("commit_message", "Upload steering vector"),
+            revision=revision,
+            create_pr=options.get("create_pr"),
+            parent_commit=head.sha,  # a card edited since we looked fails the push, and so survives
+        ).commit_url
+    except (errors.HTTPError, RuntimeError) as error:
+        raise OSError(f"Pushing to {repo_id} failed: {error}") from error
+
+
+def create_repository(repo_id: str, options: PushOptions) -> str:
+    """Make sure that the repository exists, and return its id with the owner's name."""
+    try:
+        return huggingface_hub.create_repo(
+            repo_id, private=options.get("private"), token=options.get("token"), exist_ok=True
+        ).repo_id
+    except errors.HTTPError as error:
+        raise OSError(f"Can't push to {repo_id}. Check the token and the connection: {error}") from error
+
+
+def list_vectors(base_model: str, *, token: str | bool | None = None) -> list[str]:
+    """The ids of the steering vectors published on the Hub for `base_model`."""
+    tags = [card.TAG, f"base_model:adapter:{base_model}"]
+    return [model.id for model in huggingface_hub.list_models(filter=tags, token=token)]

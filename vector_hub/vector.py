@@ -1,0 +1,210 @@
+"""`SteeringVector`: an immutable value, and its arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from vector_hub import card, foreign, hub, storage
+from vector_hub.config import VectorConfig, finite_number
+from vector_hub.directions import Directions
+from vector_hub.errors import SteeringError, reading
+
+# Measurements that stop being true when the steering changes in more than its strength.
+_UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}}
+
+
+class LoadOptions(hub.DownloadOptions, total=False):
+    subfolder: str | None
+    filename: str | None
+    layer: int | None
+    depth: int | None
+    feature: int | None
+
+
+class SteeringVector(VectorConfig):
+    """Directions in a model's residual stream, by layer. Layer i is the output of decoder block i.
+
+    The keywords are `VectorConfig`'s fields: `strength`, `positions`, `operator` and `preserve_norm`
+    say how it steers, and the rest record where it came from.
+    """
+
+    directions: Directions
+    width: int
+    __array_ufunc__ = None  # so that `numpy_scalar * vector` comes to __rmul__
+
+    def __init__(self, directions: Mapping[int, Any], **config: Any) -> None:
+        checked = directions if isinstance(directions, Directions) else Directions(directions)
+        if config.get("width") not in (None, checked.width):
+            raise SteeringError(f"width is {config['width']}, but the directions have width {checked.width}.")
+        super().__init__(**config | {"width": checked.width})
+        if self.depth is not None and max(checked) >= self.depth:
+            raise SteeringError(f"Layer {max(checked)} is out of range for a model of depth {self.depth}.")
+        self._store("directions", checked)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A SteeringVector is immutable. Use vector.replace({name}=...).")
+
+    @property
+    def layers(self) -> list[int]:
+        return list(self.directions)
+
+    def replace(self, **changes: Any) -> SteeringVector:
+        """A copy with some fields changed."""
+        config = self.config_dict() | {"directions": self.directions, "width": None}
+        if changes.keys() & {"directions", "positions", "operator", "preserve_norm"}:
+            config |= _UNMEASURED
+        return SteeringVector(**config | changes)
+
+    def select(self, layers: Iterable[int]) -> SteeringVector:
+        """A copy with only these layers."""
+        layers = list(layers)
+        if missing := [layer for layer in layers if layer not in self.directions]:
+            raise SteeringError(f"The vector has no layer {missing[0]}: its layers are {self.layers}.")
+        return self.replace(directions={layer: self.directions[layer] for layer in layers})
+
+    def without(self, other: SteeringVector) -> SteeringVector:
+        """A copy that is orthogonal to `other` on every layer that they share."""
+        _shared_origin([self, other])
+        if not self.directions.keys() & other.directions.keys():
+            raise SteeringError(f"The vectors share no layer: {self.layers} and {other.layers}.")
+        directions = dict(self.directions)
+        for layer in directions.keys() & other.directions.keys():
+            unit = torch.nn.functional.normalize(other.directions[layer], dim=0)
+            directions[layer] -= (directions[layer] @ unit) * unit
+        return self.replace(directions=directions)
+
+    def __mul__(self, factor: float) -> SteeringVector:
+        return self.replace(strength=self.strength * finite_number(factor, "A vector's factor"))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> SteeringVector:
+        if finite_number(divisor, "A vector's divisor") == 0:
+            raise SteeringError("Can't divide a vector by zero.")
+        return self.replace(strength=self.strength / float(divisor))
+
+    def __neg__(self) -> SteeringVector:
+        return self * -1
+
+    def __add__(self, other: SteeringVector) -> SteeringVector:
+        return add_vectors([self, other]) if isinstance(other, SteeringVector) else NotImplemented
+
+    def __sub__(self, other: SteeringVector) -> SteeringVector:
+        return self + -other if isinstance(other, SteeringVector) else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SteeringVector):
+            return NotImplemented
+        return self.config_dict() == other.config_dict() and self.directions == other.directions
+
+    def __hash__(self) -> int:
+        return hash((*self.directions, self.width, self.strength, self.positions, self.operator))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(SteeringVector, **self.config_dict()), (self.directions,)
+
+    def __repr__(self) -> str:
+        known = (f"{name}={value!r}" for name, value in self.config_dict().items() if value not in (None, {}))
+        return f"SteeringVector(layers={self.layers}, {', '.join(known)})"
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: hub.Source,
+        *,
+        subfolder: str | None = None,
+        filename: str | None = None,
+        layer: int | None = None,
+        depth: int | None = None,
+        feature: int | None = None,
+        **download: Unpack[hub.DownloadOptions],
+    ) -> SteeringVector:
+        """Load from a folder, a Hub id, a vector file or another tool's file.
+
+        Other tools' files take what they don't say themselves: `layer` (the block whose output is
+        steered), the model's `depth`, or a sparse autoencoder's `feature`.
+        """
+        if unknown := sorted(download.keys() - hub.DownloadOptions.__optional_keys__):
+            raise TypeError(f"from_pretrained got unknown options {unknown}.")
+        path = hub.locate(source, hub.inner_path(subfolder, filename or storage.VECTOR_FILE), **download)
+        with reading(path):
+            if path.suffix.lower() == ".safetensors" and feature is None:
+                directions, config = storage.read(path)
+                vector = cls(directions, **config)
+            else:
+                rows, config = foreign.read(path, layer=layer, depth=depth, feature=feature)
+                vector = cls(rows, **config)
+            return vector if layer is None or vector.layers == [layer] else vector.select([layer])
+
+    def save_pretrained(self, folder: hub.Source) -> None:
+        """Write `steering_vector.safetensors`, and a card unless an edited one is there."""
+        save_vectors({"": self}, folder)
+
+    def push_to_hub(self, repo_id: str, *, subfolder: str = "", **options: Unpack[hub.PushOptions]) -> str:
+        """Publish the vector and its card in one commit, and return the commit's URL."""
+        return push_vectors({subfolder: self}, repo_id, **options)
+
+    def to_gguf(self, file: hub.Source) -> None:
+        """Write a llama.cpp control vector, with the strength folded in."""
+        storage.write_files({Path(file).expanduser(): foreign.gguf.encode(self, self.directions)})
+
+
+def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
+    """One vector of strength 1 that steers as all of `vectors` do together."""
+    if not all(v.is_plain_add and v.positions == vectors[0].positions for v in vectors):
+        raise SteeringError(
+            "Only plain 'add' vectors (no other operator, no preserve_norm) with the same positions can be "
+            "summed. To apply these together, use set_adapter({name: weight, ...})."
+        )
+    origin = _shared_origin(vectors)
+    total: dict[int, Tensor] = {}
+    for vector in vectors:
+        for layer, direction in vector.directions.items():
+            total[layer] = total.get(layer, 0) + vector.strength * direction
+    return SteeringVector(total, positions=vectors[0].positions, method="sum", **origin)
+
+
+def _shared_origin(vectors: Sequence[SteeringVector]) -> dict[str, Any]:
+    origin = {}
+    for name in ("width", "depth", "model_type", "base_model", "revision"):
+        known = {getattr(vector, name) for vector in vectors} - {None}
+        if len(known) > 1 and name != "revision":
+            raise SteeringError(
+                f"The vectors are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. "
+                "If one model takes them all, set_adapter({name: weight, ...}) applies them together."
+            )
+        origin[name] = known.pop() if len(known) == 1 else None
+    return origin
+
+
+def save_vectors(by_subfolder: Mapping[str, SteeringVector], folder: hub.Source) -> None:
+    root = Path(folder).expanduser()
+    if root.is_file():
+        raise NotADirectoryError(f"{root} is a file. A vector is saved into a folder.")
+    files = {root / name: content for name, content in vector_files(by_subfolder, repo_id=None).items()}
+    cards = (path for path in files if path.name == card.CARD_FILE and path.exists())
+    edited = {path for path in cards if not card.is_untouched(path.read_bytes())}
+    storage.write_files({path: content for path, content in files.items() if path not in edited})
+
+
+def push_vectors(by_subfolder: Mapping[str, SteeringVector], repo_id: str, **options: Unpack[hub.PushOptions]) -> str:
+    by_subfolder = {hub.inner_path(subfolder): vector for subfolder, vector in by_subfolder.items()}
+    repo_id = hub.create_repository(repo_id, options)
+    return hub.push(repo_id, vector_files(by_subfolder, repo_id), **options)
+
+
+def vector_files(by_subfolder: Mapping[str, SteeringVector], repo_id: str | None) -> dict[str, bytes]:
+    files = {}
+    for subfolder, vector in by_subfolder.items():
+        files[hub.inner_path(subfolder, storage.VECTOR_FILE)] = storage.encode(vector, vector.directions)
+        text = card.render(vector, vector.layers, repo_id=repo_id, subfolder=subfolder)
+        files[hub.inner_path(subfolder, card.CARD_FILE)] = text
+        if repo_id and (not subfolder or "" not in by_subfolder):
+            files.setdefault(card.CARD_FILE, text)  # the Hub takes a repository's tags from its top card
+    return files
