@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
+DATA ?= data
 GPT2 := openai-community/gpt2
 
 .PHONY: demo test lint bench architectures test-engines
@@ -20,10 +21,18 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.dev .peers/.installed
-	$(BIN)/pytest benchmarks/speed --benchmark-columns=median,iqr,rounds $(BENCH)
+	PYTHONPATH=.peers $(BIN)/pytest benchmarks/speed --benchmark-quiet --data $(DATA) $(BENCH)
 
 architectures: .venv/.dev
 	$(BIN)/python -m benchmarks.architectures
+
+# Real engines on loopback. Each is installed apart from the project.
+test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed
+	PYTHONPATH=.peers $(BIN)/pytest tests/engines --override-ini addopts=--import-mode=importlib $(ENGINES)
+
+.engines/llama.cpp/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -31,26 +31,29 @@ SMALL = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts",
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
     "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups",
+    0: "num_kv_shared_layers",
+    2: "attn_layer_period num_experts_per_tok moe_topk moe_k top_k_experts",
+    1: "attn_layer_offset n_group topk_group n_groups mamba_n_groups",
     300: "vocab_size vocab_size_per_layer_input",
 }
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"
 # Tried in turn, until one builds and runs: (depth, settings left at their defaults).
-ATTEMPTS = [(depth, kept) for kept in ("", "head_dim", "head_dim num_heads", "vocab_size") for depth in (4, None)]
+ATTEMPTS = [(depth, kept) for kept in ("", "head_dim", "vocab_size") for depth in (4, None)]
 
 
 def shrunk(config: Any, depth: int | None, kept: str) -> dict[str, Any]:
     sizes = {name: size for size, names in SMALL.items() for name in names.split() if name not in kept.split()}
     sizes |= dict.fromkeys(DEPTHS.split(), depth) if depth else {}
+    sizes["num_heads"] = 4 * getattr(config, "expand", 1)
     settings: dict[str, Any] = {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             settings[name] = value.to_dict() | shrunk(value, depth, kept)
-        elif name in sizes and (isinstance(value, int) or (value is None and sizes[name] in (2, 4, 8))):
+        elif name in sizes and (isinstance(value, int) or (value is None and sizes[name] in (2, 4, 8, 16))):
             settings[name] = sizes[name]
         elif depth and isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", 0):
-            settings[name] = value[: depth - 1] + value[-1:]
+            unlike_the_first = [kind for kind in value if kind != value[0]]  # hybrids keep both kinds of layer
+            settings[name] = value[: depth - 1] + (unlike_the_first or value)[:1]
         elif name in ("pad_token_id", "bos_token_id") and value:
             settings[name] = 1
     return settings | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
@@ -105,7 +108,10 @@ def spaced_numbers(texts: list[str], **_: Any) -> dict[str, list[list[int]]]:
 def verdicts(model: Any) -> dict[str, str]:
     blocks, state = running_blocks(model)
     direction = torch.randn(state.shape[-1]) * state.std()
-    vector, token_axis = SteeringVector({1: direction}), list(state.shape).index(IDS.shape[1]) if 7 in state.shape else 1
+    vector, token_axis = (
+        SteeringVector({1: direction}),
+        list(state.shape).index(IDS.shape[1]) if 7 in state.shape else 1,
+    )
 
     def forward(call: Any, **steering: Any) -> torch.Tensor:
         return call(IDS, use_cache=False, **steering).logits
@@ -183,7 +189,11 @@ def main(kinds: list[str]) -> None:
             print(kind, results[kind], flush=True)
     counts = Counter(f"{check}: {verdict}" for result in results.values() for check, verdict in result.items())
     exceptions = {kind: result for kind, result in results.items() if set(result.values()) != {"matches"}}
-    summary = {"transformers": transformers.__version__, "architectures": len(results), "counts": dict(sorted(counts.items()))}
+    summary = {
+        "transformers": transformers.__version__,
+        "architectures": len(results),
+        "counts": dict(sorted(counts.items())),
+    }
     print(json.dumps(summary, indent=2))
     if not kinds:
         RESULTS.write_text(json.dumps(summary | {"exceptions": exceptions}, indent=1) + "\n")

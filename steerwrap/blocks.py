@@ -47,7 +47,8 @@ class Decoder:
 
     @property
     def width(self) -> int | None:
-        return getattr(self.config, "hidden_size", None)
+        size: int | None = getattr(self.config, "hidden_size", None)
+        return size and size * getattr(self.config, "hc_count", 1)  # hyper-connections lay streams side by side
 
     @property
     def context(self) -> int | None:

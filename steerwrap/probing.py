@@ -46,6 +46,8 @@ class Probe:
         # The class's own method, since the instance's may be compiled, and compiled code ignores new hooks.
         self._forward = partial(type(decoder.root).forward, decoder.root)
         self.accepts = set(inspect.signature(self._forward).parameters)
+        if decoder.config is not None:
+            self.accepts.add("use_cache")  # some take it only through **kwargs
         if any("_compiled_call_impl" in vars(b) or "_orig_mod" in b._modules for b in decoder.blocks):
             raise UnsupportedModelError("Compiled blocks hide their activations. Use the model uncompiled here.")
 

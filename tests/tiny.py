@@ -82,7 +82,9 @@ def tokenizer(*, chat=False, bos=False, **options):
     if bos:
         core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     template = CHAT_TEMPLATE if chat else None
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", chat_template=template, **options)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", chat_template=template, **options
+    )
 
 
 def batch(rows=PROMPTS, side="left"):

@@ -15,6 +15,7 @@ from vector_hub.storage import VECTOR_FILE
 
 Source = str | os.PathLike[str]
 
+_TransferError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]  # of the Hub client's HTTP library
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".svec", ".npy", ".npz")
 _MISTAKES = {
     "adapter_config.json": "It holds a PEFT adapter, such as a LoRA: load that with PEFT.",
@@ -70,7 +71,7 @@ def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Pat
             f"{source} is not a folder, and wasn't found on the Hub or in its cache. Check the name, "
             f"the connection and, for a private repository, the token. ({str(error).splitlines()[0]})"
         ) from error
-    except errors.HTTPError as error:
+    except _TransferError as error:
         raise OSError(f"Downloading {source} failed: {error}") from error
 
 
@@ -91,11 +92,11 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions
     api = huggingface_hub.HfApi(token=options.get("token"), library_name=card.LIBRARY)
     revision = options.get("revision")
     try:
+        if options.get("private") and not api.model_info(repo_id).private:
+            raise SteeringError(f"{repo_id} is public. Make it private on the Hub, or push to a new name.")
         if revision and not revision.startswith("refs/"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
         head = api.model_info(repo_id, revision=revision)
-        if options.get("private") and not head.private:
-            raise SteeringError(f"{repo_id} is public. Make it private on the Hub, or push to a new name.")
         edited = {
             file.rfilename
             for file in head.siblings or []
@@ -113,7 +114,7 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions
             create_pr=options.get("create_pr"),
             parent_commit=head.sha,  # a card edited since we looked fails the push, and so survives
         ).commit_url
-    except (errors.HTTPError, RuntimeError) as error:
+    except (_TransferError, RuntimeError) as error:
         raise OSError(f"Pushing to {repo_id} failed: {error}") from error
 
 
@@ -123,7 +124,7 @@ def create_repository(repo_id: str, options: PushOptions) -> str:
         return huggingface_hub.create_repo(
             repo_id, private=options.get("private"), token=options.get("token"), exist_ok=True
         ).repo_id
-    except errors.HTTPError as error:
+    except _TransferError as error:
         raise OSError(f"Can't push to {repo_id}. Check the token and the connection: {error}") from error
 
 

@@ -42,7 +42,8 @@ class SteeringVector(VectorConfig):
         checked = directions if isinstance(directions, Directions) else Directions(directions)
         if config.get("width") not in (None, checked.width):
             raise SteeringError(f"width is {config['width']}, but the directions have width {checked.width}.")
-        super().__init__(**config | {"width": checked.width})
+        config["width"] = checked.width
+        super().__init__(**config)
         if self.depth is not None and max(checked) >= self.depth:
             raise SteeringError(f"Layer {max(checked)} is out of range for a model of depth {self.depth}.")
         self._store("directions", checked)
@@ -56,7 +57,7 @@ class SteeringVector(VectorConfig):
 
     def replace(self, **changes: Any) -> SteeringVector:
         """A copy with some fields changed."""
-        config = self.config_dict() | {"directions": self.directions, "width": None}
+        config: dict[str, Any] = self.config_dict() | {"directions": self.directions, "width": None}
         if changes.keys() & {"directions", "positions", "operator", "preserve_norm"}:
             config |= _UNMEASURED
         return SteeringVector(**config | changes)

@@ -98,7 +98,7 @@ class Background:
         reached = int((self.sums.counts >= min(16, max(1, self.sums.examples // 10))).sum())
         shares = counts.double() / counts.sum()
         own = min(reached, len(shares))
-        mean = torch.tensordot(shares[:own] / self.sums.counts[:own], self.sums.totals[:own], dims=1)
+        mean: Tensor = torch.tensordot(shares[:own] / self.sums.counts[:own], self.sums.totals[:own], dims=1)
         if len(shares) > reached:
             mean += torch.tensordot(shares[own:], self._joined_means(packer, len(shares))[own:], dims=1)
         return mean[[self.layers.index(layer) for layer in layers]]

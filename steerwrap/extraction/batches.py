@@ -78,7 +78,7 @@ class Packer:
         previous: Sequence[int] = []
         for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):
             sequence = sequences[index]
-            shared = len(commonprefix([previous, sequence]))  # type: ignore[arg-type]
+            shared = len(commonprefix([previous, sequence]))  # type: ignore[list-item]
             if not rows or not self._worth_joining(len(rows[-1].tokens), shared, len(sequence) - shared):
                 rows.append(_Row())
                 shared = 0

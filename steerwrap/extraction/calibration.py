@@ -9,7 +9,7 @@ from torch import Tensor
 from steerwrap.probing import Probe, tapped
 from steerwrap.sampling import neutral_texts
 
-DRIFT = 0.6  # nats a token between plain and steered predictions: plainly visible, and still fluent
+DRIFT = 0.8  # nats a token between plain and steered predictions: plainly visible, and still fluent
 _TEXTS, _LENGTH, _SKIPPED, _ROUNDS = 8, 28, 4, 4
 
 

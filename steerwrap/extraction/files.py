@@ -17,8 +17,6 @@ from vector_hub.storage import check_size
 
 MAX_BYTES = 2**30
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
-# Other single-byte encodings can't be told from one another, so they must be named.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_texts(source: Source, *, column: str | None = None, encoding: str | None = None) -> list[Text]:
@@ -45,10 +43,18 @@ def read_pairs(source: Source, *, encoding: str | None = None) -> list[Pair | Qu
 
 def read_string(path: Path, encoding: str | None = None) -> str:
     check_size(path.stat().st_size, MAX_BYTES)
-    match = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=[encoding] if encoding else _ENCODINGS).best()
-    if match is None:
-        raise SteeringError("it isn't text in a known encoding. Save it as UTF-8, or name it with encoding=.")
-    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    content = path.read_bytes()
+    try:
+        text = content.decode(encoding or json.detect_encoding(content))  # Unicode, by its byte order mark
+    except LookupError as error:
+        raise SteeringError(f"{encoding!r} is not the name of an encoding.") from error
+    except UnicodeDecodeError as error:
+        # A guess among all encodings misreads short files, so only Windows' Western one is considered.
+        western = None if encoding else charset_normalizer.from_bytes(content, cp_isolation=["cp1252"]).best()
+        if western is None:
+            raise SteeringError(f"{error}. Save it as UTF-8, or name its encoding with encoding=.") from error
+        text = str(western)
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
@@ -85,10 +91,13 @@ def _json_items(text: str, *, is_lines: bool) -> list[Any]:
     while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
         value, at = decoder.raw_decode(text, at)
         values.append(value)
-    if len(values) != 1 or (is_lines and not isinstance(values[0], list)):
+    if len(values) != 1 or not isinstance(values[0], list | dict):
         return values
-    if not isinstance(values[0], dict):
-        return values[0] if isinstance(values[0], list) else values
+    if isinstance(values[0], list):
+        is_one_chat = bool(values[0]) and all(isinstance(m, dict) and "role" in m for m in values[0])
+        return values if is_one_chat else values[0]
+    if is_lines:
+        return values
     lists = {name: value for name, value in values[0].items() if isinstance(value, list)}
     if not lists or "messages" in lists:
         return values

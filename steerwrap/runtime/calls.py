@@ -71,7 +71,7 @@ class Steerer(Adapters):
         finally:
             current.call = outer
         if not is_dynamo_compiling():
-            self._end_forward(call, output)
+            self._end_forward_outside_graph(call, output)
         return output
 
     def inner_generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -136,10 +136,6 @@ class Steerer(Adapters):
             gates = tokens.new_ones((len(plan.positions), *tokens.shape[:2]), dtype=torch.bool)
         return Call(self, plan, (tokens.shape[0], tokens.shape[1]), gates)
 
-    _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
-    _step_outside_graph = torch.compiler.disable(_step)
-
-    @torch.compiler.disable
     def _end_forward(self, call: Call, output: Any) -> None:
         self.check_attached()
         if torch.is_grad_enabled():
@@ -147,6 +143,10 @@ class Steerer(Adapters):
             results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
             for result in results:
                 result.register_hook(lambda _: setattr(self, "replay", call))
+
+    _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
+    _step_outside_graph = torch.compiler.disable(_step)
+    _end_forward_outside_graph = torch.compiler.disable(_end_forward)
 
 
 # When torch.compile starts at these frames, they run eagerly and the graph begins below them, so choices

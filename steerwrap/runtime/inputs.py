@@ -51,7 +51,9 @@ class Inputs:
             return 0
         if not hasattr(cache, "get_seq_length"):
             raise self.refusal("its cache doesn't count its tokens")
-        count: Tensor | int = cache.get_seq_length()
+        # Recurrent layers may not count, so ask an attention layer if there is one.
+        layers = enumerate(getattr(cache, "layers", ()))
+        count: Tensor | int = cache.get_seq_length(next((n for n, layer in layers if _holds_keys(layer)), 0))
         return count
 
     def columns(self) -> Tensor:
@@ -129,3 +131,7 @@ class Inputs:
         start = torch.as_tensor(self.option("bos_token_id") if start is None else start, device=tokens.device)
         missing = int((tokens[:, 0] != start).all())  # `generate` puts the start token in front
         return torch.nn.functional.pad(torch.ones_like(tokens) if mask is None else mask, (missing, 0), value=1)
+
+
+def _holds_keys(cache_layer: Any) -> bool:
+    return getattr(cache_layer, "keys", None) is not None

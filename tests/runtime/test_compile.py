@@ -72,7 +72,9 @@ def test_compiled_generate_with_a_static_cache(kind, backend):
     config._compile_all_devices = True
     steered = mix.wrap(tiny.model(kind))
     for rows in (mix.ROWS, mix.ROWS[::-1], ["add", None, "other"]):
-        output = steered.generate(**tiny.batch(), steering=rows, cache_implementation="static", compile_config=config, **mix.LOGITS)
+        output = steered.generate(
+            **tiny.batch(), steering=rows, cache_implementation="static", compile_config=config, **mix.LOGITS
+        )
         mix.assert_generates_as_reference(kind, output, rows)
     assert backend.graphs == 1
 

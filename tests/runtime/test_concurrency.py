@@ -74,7 +74,9 @@ def test_a_call_in_flight_ends_as_it_began(change):
         "delete": lambda: steered.adapters and steered.delete_adapter("default"),
         "switch": lambda: steered.set_adapter(None),
     }
-    output = steered.generate(IDS, max_new_tokens=6, logits_processor=[lambda _, scores: (changes[change](), scores)[1]])
+    output = steered.generate(
+        IDS, max_new_tokens=6, logits_processor=[lambda _, scores: (changes[change](), scores)[1]]
+    )
     assert output[0, -6:].tolist() == reference.greedy(tiny.model(), tiny.PROMPTS[0], [(tiny.vector(), 1)], 6)
 
 

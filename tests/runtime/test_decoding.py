@@ -25,7 +25,9 @@ def test_any_mix_of_rows_matches_the_reference(rows):
     mix.assert_generates_as_reference("gpt2", output, steering, prompts)
 
 
-@pytest.mark.parametrize("options", [{"do_sample": True, "num_return_sequences": 3}, {"prefill_chunk_size": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"do_sample": True, "num_return_sequences": 3}, {"prefill_chunk_size": 2}], ids=str
+)
 def test_sampling_several_and_chunked_prefill(kind, options):
     output = mix.wrap(tiny.model(kind)).generate(**tiny.batch(), steering=mix.ROWS, **mix.LOGITS, **options)
     mix.assert_generates_as_reference(kind, output, mix.ROWS)
@@ -94,7 +96,9 @@ def test_prompt_lengths_split_a_teacher_forced_batch():
     lengths, inputs = [4, 1, 5], tiny.batch()
     logits = mix.wrap(tiny.model())(**inputs, steering="response", prompt_lengths=torch.tensor(lengths)).logits
     for row, prompt in enumerate(tiny.PROMPTS):
-        tiny.close(logits[row, -len(prompt) :], reference.logits(tiny.model(), prompt, mix.terms("response"), lengths[row]))
+        tiny.close(
+            logits[row, -len(prompt) :], reference.logits(tiny.model(), prompt, mix.terms("response"), lengths[row])
+        )
 
 
 def test_a_streaming_thread_is_steered_by_the_active_adapters():
@@ -179,7 +183,9 @@ def test_generate_batch_never_uses_blocks_cached_under_other_steering(persistent
         steered.set_adapter(name)
         expected = [reference.greedy(tiny.model(), prompt, mix.terms(name), 4) for prompt in prompts]
         assert batch_tokens(steered, prompts, persistent_manager=persistent) == expected
-    assert batch_tokens(steered, prompts[:1], steering="add") == [reference.greedy(tiny.model(), prompts[0], mix.terms("add"), 4)]
+    assert batch_tokens(steered, prompts[:1], steering="add") == [
+        reference.greedy(tiny.model(), prompts[0], mix.terms("add"), 4)
+    ]
     with pytest.raises(UnsupportedModelError, match="positions='all'"):
         batch_tokens(steered, prompts, steering="response")
 

@@ -72,7 +72,9 @@ def test_pipeline_takes_one_choice_a_call_and_logs_no_error(caplog, monkeypatch)
     tokenizer, text = tiny.tokenizer(pad_token="<pad>"), "The old wizard"
     pipe = transformers.pipeline("text-generation", mix.wrap(tiny.model()), tokenizer=tokenizer, device="cpu")
     output = pipe(text, steering="response", max_new_tokens=4, do_sample=False, return_tensors=True)
-    assert output[0]["generated_token_ids"][-4:] == reference.greedy(tiny.model(), tokenizer(text).input_ids, mix.terms("response"), 4)
+    assert output[0]["generated_token_ids"][-4:] == reference.greedy(
+        tiny.model(), tokenizer(text).input_ids, mix.terms("response"), 4
+    )
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
     with pytest.raises(ValueError, match="one steering choice a call"):
         pipe([text] * 4, steering=["add", None], batch_size=2)
@@ -132,7 +134,9 @@ def test_blocks_replayed_by_checkpointing_keep_their_own_calls_steering(reentran
     def gradient(checkpointed):
         steered = mix.wrap(tiny.model())
         for block in steered.model.layers if checkpointed else ():
-            block.forward = lambda h, inner=block.forward, **k: checkpoint(partial(inner, **k), h, use_reentrant=reentrant)
+            block.forward = lambda h, inner=block.forward, **k: checkpoint(
+                partial(inner, **k), h, use_reentrant=reentrant
+            )
         sum(steered(IDS, labels=IDS, use_cache=False, steering=name).loss for name in ("ablate", "clamp")).backward()
         return steered.model.embed_tokens.weight.grad
 
@@ -157,7 +161,9 @@ def test_offloaded_blocks_are_steered_and_read(tmp_path, wrap_first):
 
 def test_a_quantised_model_is_steered(model_folder):
     config = transformers.BitsAndBytesConfig(load_in_8bit=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, quantization_config=config, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        model_folder, quantization_config=config, device_map="cpu"
+    )
     assert model.model.layers[1].mlp.down_proj.weight.dtype == torch.int8
     with torch.no_grad():
         wanted = expected(model)

@@ -12,6 +12,7 @@ from vector_hub.directions import Directions
 from vector_hub.errors import SteeringError, require_extra
 
 _ARCHITECTURE = "controlvector"
+_MAX_HEADER_VALUES = 20_000
 _HINT = f"{_ARCHITECTURE}.model_hint"
 
 
@@ -19,7 +20,18 @@ def read(path: Path) -> tuple[dict[int, Any], str | None]:
     require_extra("gguf", "gguf")
     import gguf
 
-    reader = gguf.GGUFReader(path)
+    class BoundedReader(gguf.GGUFReader):
+        """The stock reader loops for as long as a damaged header's counts say, even past the file's end."""
+
+        reads = 0
+
+        def _get(self, *args: Any, **kwargs: Any) -> Any:
+            self.reads += 1
+            if self.reads > _MAX_HEADER_VALUES:
+                raise SteeringError(f"its header is over the limit of {_MAX_HEADER_VALUES:,} values.")
+            return super()._get(*args, **kwargs)
+
+    reader = BoundedReader(path)
     architecture = reader.fields["general.architecture"].contents()
     if architecture != _ARCHITECTURE:
         raise SteeringError(f"it holds a {architecture!r} model or adapter, not a control vector.")

@@ -1,0 +1,82 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from steerwrap import SteeringVector, contrastive, mean_centred
+from steerwrap.cli import main
+from tests import reference, tiny
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path, model_folder):
+    """Runs a command line in a scratch folder, and gives its output, or its error message."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts.txt").write_text("\n".join(tiny.SENTENCES[:20]))
+    (tmp_path / "pairs.json").write_text('[["I love it", "I hate it"]]')
+    tiny.vector().save_pretrained("vector")
+
+    def run(line, *more):
+        monkeypatch.setattr(sys, "argv", ["steerwrap", *line.replace("MODEL", str(model_folder)).split(), *more])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_extract_equals_the_library(run):
+    run("extract --model MODEL --texts texts.txt --out a")
+    assert SteeringVector.from_pretrained("a") == mean_centred(tiny.model(), tiny.tokenizer(), tiny.SENTENCES[:20])
+    run("extract --model MODEL --pairs pairs.json --layers 0,2-3 --out b")
+    assert SteeringVector.from_pretrained("b") == contrastive(
+        tiny.model(), tiny.tokenizer(), [("I love it", "I hate it")], [0, 2, 3]
+    )
+
+
+def test_generate_uses_the_chat_template_and_shows_both_sides(run):
+    row = json.loads(
+        run("generate --model MODEL --vector vector --temperature 0 --max-new-tokens 5 --weight 2 --json Hi")
+    )
+    tokenizer = tiny.tokenizer(chat=True)
+    prompt = tokenizer("<s><turn>user\nHi<end>\n<turn>assistant\n").input_ids
+    for side, steering in (("unsteered", []), ("steered", [(tiny.vector(), 2)])):
+        assert (
+            row[side]
+            == tokenizer.decode(reference.greedy(tiny.model(), prompt, steering, 5), skip_special_tokens=True).strip()
+        )
+
+
+def test_text_stays_text_in_the_terminal(run):
+    output = run("generate --model MODEL --vector vector --max-new-tokens 2", "[/bold]\x1b[2J")
+    assert "[/bold]" in output and "\x1b" not in output
+
+
+def test_convert_goes_both_ways(run, tmp_path):
+    torch.save(tiny.vector().directions[1], "bare.pt")
+    assert "--layer" in run("convert bare.pt --out a")
+    run("convert bare.pt --layer 1 --out a"), run("convert a --out a.gguf"), run("convert a.gguf --out b")
+    assert SteeringVector.from_pretrained("b").directions == tiny.vector().select([1]).directions
+    run("convert b --lora-for MODEL --out lora")
+    assert json.loads((tmp_path / "lora/adapter_config.json").read_text())["base_model_name_or_path"] is None
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("extract --model MODEL --out a", "exactly one of"),
+        ("extract --model MODEL --texts none.txt --out a", "no file or folder none.txt"),
+        ("extract --model MODEL --texts texts.txt --layers 9 --out a", "out of range"),
+        ("extract --model MODEL --texts texts.txt --layers x --out a", "--layers takes"),
+        ("extract --model MODEL --texts texts.txt --method contrastive --out a", "needs --pairs"),
+        ("extract --model MODEL --texts texts.txt --out texts.txt", "is a file"),
+        ("extract --model ./none --texts texts.txt --out a", "Can't load the model"),
+        ("generate --model MODEL --vector MODEL Hi", "holds a model"),
+        ("generate --model MODEL --vector vector --device nowhere Hi", "device"),
+        ("generate --model MODEL --vector vector --max-new-tokens 600 Hi", "context"),
+    ],
+)
+def test_a_mistake_gets_one_message(run, line, cause, tmp_path):
+    message = run(line)
+    assert message.startswith("Error: ") and cause in message and not (tmp_path / "a").exists()

@@ -1,0 +1,123 @@
+import csv
+import io
+import json
+
+import datasets
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from steerwrap import mean_centred, read_pairs, read_texts
+from tests import tiny
+
+TEXTS = ["The café was open, at last.", 'She said "no"; he left – again.', "A naïve plan costs €5."]
+RECORDS = [{"id": n, "Text": text} for n, text in enumerate(TEXTS)]
+
+
+def table(rows, **dialect):
+    csv.writer(buffer := io.StringIO(), **dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+ROWS = [["id", "Text"], *enumerate(TEXTS)]
+FILES = [
+    ("a.txt", "\n\n".join(TEXTS)),
+    ("a.TXT", "\r\n".join(TEXTS) + "\r\n"),
+    ("a.json", json.dumps(TEXTS, ensure_ascii=False)),
+    ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+    ("a.json", json.dumps({"id": [1, 2, 3], "text": TEXTS})),
+    ("a.json", "\n".join(map(json.dumps, RECORDS))),
+    ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+    ("a.csv", table(ROWS)),
+    ("a.csv", "sep=;\n" + table(ROWS, delimiter=";")),
+    ("a.csv", "My stories,\n,\n" + table(ROWS) + ",\n"),
+    ("a.csv", "Exported stories\n" + table([["id", "review"], *ROWS[1:]], delimiter=";")),
+    ("a.csv", "text\n" + "\n".join(TEXTS)),
+    ("a.csv", table([["review"], *([text] for text in TEXTS)])),
+    ("a.csv", table([["id", "kind", "review"], *([n, "story", text] for n, text in enumerate(TEXTS))])),
+    ("a.tsv", table(ROWS, delimiter="\t")),
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("name", "content"), FILES, ids=range(len(FILES)))
+def test_a_file_as_people_save_it_gives_the_same_texts(tmp_path, name, content, encoding):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    assert read_texts(tmp_path / name) == TEXTS
+
+
+@given(
+    st.lists(st.text('ab ,;"\t\né|', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_survives_a_table(tmp_path_factory, texts, separator):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(table([["text", "n"], *([text, 1] for text in texts)], delimiter=separator).encode())
+    assert read_texts(path) == texts
+
+
+def test_tabs_with_no_quoting_keep_their_quotes(tmp_path):
+    (tmp_path / "a.tsv").write_text('sentence\tlabel\n"Hello" she said\t1\nso "long\t0\n')
+    assert read_texts(tmp_path / "a.tsv") == ['"Hello" she said', 'so "long']
+
+
+def test_folders_parquet_and_named_columns(tmp_path):
+    for number, text in enumerate(TEXTS):
+        (tmp_path / f"{number}.txt").write_text(f"{text}\nMore.\n", encoding="utf-8")
+    assert read_texts(tmp_path) == [f"{text}\nMore." for text in TEXTS]
+    pyarrow.parquet.write_table(pyarrow.table({"Title": TEXTS[::-1], "plot": TEXTS}), tmp_path / "a.parquet")
+    assert read_texts(tmp_path / "a.parquet", column="PLOT") == TEXTS
+    with pytest.raises(ValueError, match=r"\['Title', 'plot'\].*column="):
+        read_texts(tmp_path / "a.parquet")
+
+
+def test_a_named_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Дракон спит под горой.".encode("cp1251"))
+    with pytest.raises(ValueError, match="encoding="):
+        read_texts(tmp_path / "a.txt")
+    assert read_texts(tmp_path / "a.txt", encoding="cp1251") == ["Дракон спит под горой."]
+
+
+def test_chats_and_pairs(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    shared = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    for line in (chat, {"messages": chat}, {"conversations": shared}):
+        (tmp_path / "a.jsonl").write_text(json.dumps(line))
+        assert read_texts(tmp_path / "a.jsonl") == [chat]
+    files = {
+        "a.txt": "I love it\tI hate it\n",
+        "a.csv": "Negative;Positive\nI hate it;I love it\n",
+        "a.json": '[["I love it", "I hate it"]]',
+        "a.jsonl": '{"prompt": "I", "chosen": "love it", "rejected": "hate it"}',
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+        assert read_pairs(tmp_path / name) == [("I love it", "I hate it")]
+
+
+def test_a_dataset_or_its_column_is_data():
+    data = datasets.Dataset.from_list(RECORDS)
+    vectors = [
+        mean_centred(tiny.model(), tiny.tokenizer(), d, tiny.SENTENCES[:3], [1]) for d in (TEXTS, data, data["Text"])
+    ]
+    assert vectors[0] == vectors[1] == vectors[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "\n \n", "empty"),
+        ("a.json", '["a", ', "line 1"),
+        ("a.csv", "id,text\n1,one, two\n", "line 2 has more cells"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "quote"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "It was a dark night.\nIt was cold.\n", "header"),
+        ("a.xlsx", "PK", "kinds of file"),
+        ("a.parquet", "not parquet", "Parquet"),
+    ],
+)
+def test_a_bad_file_gets_a_message_naming_it_and_the_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read_texts(tmp_path / name)
