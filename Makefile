@@ -27,11 +27,15 @@ architectures: .venv/.dev
 	$(BIN)/python -m benchmarks.architectures
 
 # Real engines on loopback. Each is installed apart from the project.
-test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed
+test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed .engines/vllm/.installed
 	PYTHONPATH=.peers $(BIN)/pytest tests/engines --override-ini addopts=--import-mode=importlib $(ENGINES)
 
 .engines/llama.cpp/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+.engines/vllm/.installed: tests/engines/install_vllm.sh
+	bash $< .engines/vllm
 	touch $@
 
 .venv/.base: pyproject.toml
@@ -45,6 +49,5 @@ test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed
 
 # Apart, and without their dependencies, since their pins would downgrade transformers.
 .peers/.installed: | .venv/.dev
-	$(PIP) --no-deps --upgrade --target .peers steering-vectors==0.12.2 repeng==0.4.0 \
-		scikit-learn joblib threadpoolctl narwhals cloudpickle
+	$(PIP) --no-deps --upgrade --target .peers steering-vectors==0.12.2 repeng==0.4.0
 	touch $@

@@ -152,19 +152,24 @@ def _named(root: nn.Module, blocks: BlockSpec) -> tuple[nn.Module, ...]:
 
 
 def _search(root: Any) -> tuple[nn.Module, ...]:
-    """The one outermost list of compound modules in the text decoder."""
     # Starting at the decoder keeps encoders and vision towers out. Some models call their head `decoder`.
-    starts = [root.get_decoder(), root.base_model] if hasattr(root, "get_decoder") else []
-    for start in starts:
-        level = [start]
-        while level:
-            stacks = [m for m in level if isinstance(m, nn.ModuleList) and len(m) and all(b._modules for b in m)]
-            if len(stacks) > 1:
-                raise _not_found(root, "it has several lists of layers side by side")
-            if stacks:
-                return tuple(stacks[0])
-            level = [child for module in level for child in module.children()]
+    for start in [root.get_decoder(), root.base_model] if hasattr(root, "get_decoder") else []:
+        if blocks := outermost_stack(start, root):
+            return blocks
     raise _not_found(root, "it isn't a transformers model with a list of decoder blocks")
+
+
+def outermost_stack(start: nn.Module, root: nn.Module | None = None) -> tuple[nn.Module, ...]:
+    """The one outermost list of compound modules under `start`, or nothing."""
+    level = [start]
+    while level:
+        stacks = [m for m in level if isinstance(m, nn.ModuleList) and len(m) and all(b._modules for b in m)]
+        if len(stacks) > 1:
+            raise _not_found(root or start, "it has several lists of layers side by side")
+        if stacks:
+            return tuple(stacks[0])
+        level = [child for module in level for child in module.children()]
+    return ()
 
 
 def _not_found(root: nn.Module, reason: str) -> UnsupportedModelError:

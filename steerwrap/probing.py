@@ -1,7 +1,6 @@
 """Running a model for our own measurements, without disturbing it or the threads that share it."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -9,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from steerwrap.blocks import BlockSpec, Decoder, UnsupportedModelError, find_decoder, hidden_of, placement, with_hidden
-from steerwrap.threads import unsteered
+from steerwrap.threads import this_thread_only, unsteered
 
 Tap = Callable[[Tensor], Tensor | None]  # sees a module's hidden state, and may return another
 
@@ -24,17 +22,14 @@ class _Enough(Exception):
 @contextmanager
 def tapped(taps: Mapping[nn.Module, Tap]) -> Iterator[None]:
     """Tap these modules' outputs, in this thread alone."""
-    thread = threading.get_ident()
 
     def hook(tap: Tap, module: nn.Module, args: Any, output: Any) -> Any:
-        if is_dynamo_compiling() or threading.get_ident() != thread:
-            return None
         replaced = tap(hidden_of(output))
         return None if replaced is None else with_hidden(output, replaced)
 
     with ExitStack() as hooks:
         for module, tap in taps.items():
-            hooks.enter_context(module.register_forward_hook(partial(hook, tap)))
+            hooks.enter_context(module.register_forward_hook(this_thread_only(partial(hook, tap))))
         yield
 
 
@@ -100,6 +95,12 @@ class Probe:
         taps = {self.decoder.blocks[n]: lambda hidden, n=n: found.update({n: hidden.clone()}) for n in layers}
         self.read(taps, ids, **optional)
         return found
+
+    def unembed(self, states: Tensor) -> Tensor:
+        """The logits `[n, vocabulary]` that the model gives when its last block outputs `states`: `[n, width]`."""
+        # Swapping them into a one-token pass runs the model's own final norm, head and scaling.
+        with tapped({self.decoder.blocks[-1]: lambda hidden: states[:, None].to(hidden)}):
+            return self.logits_of(self.forward(torch.zeros(1, 1, dtype=torch.long)))[:, 0].float()
 
     def logits_of(self, output: Any) -> Tensor:
         logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)

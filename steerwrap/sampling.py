@@ -1,6 +1,7 @@
 """Seeded sampling that leaves the global random state alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,11 +24,18 @@ def pad(rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:
 
 
 def decode(
-    probe: Probe, prompts: Sequence[Sequence[int]], draws: Tensor, *, top_k: int, banned: Sequence[int] = ()
+    probe: Probe,
+    prompts: Sequence[Sequence[int]],
+    draws: Tensor,
+    *,
+    top_k: int,
+    banned: Sequence[int] = (),
+    around: Callable[[Tensor], AbstractContextManager[Any]] = nullcontext,
 ) -> Iterator[Tensor]:
     """Yield each step's new token for every row, chosen by `draws`: `[steps, rows]`, uniform in [0, 1).
 
     Rows given the same draws share their luck, which makes differently steered rows easier to compare.
+    Each forward pass runs inside `around(attention mask)`.
     """
     ids, mask = pad(prompts, left=True)
     source = None
@@ -37,15 +45,16 @@ def decode(
     cache = None
     for draw in draws:
         new = slice(None) if cache is None else slice(-1, None)
-        output = probe.forward(
-            ids[:, new],
-            source=source,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp_min(0)[:, new],
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        with around(mask):
+            output = probe.forward(
+                ids[:, new],
+                source=source,
+                attention_mask=mask,
+                position_ids=(mask.cumsum(1) - 1).clamp_min(0)[:, new],
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         cache = getattr(output, "cache", None) if "cache" in probe.accepts else None
         logits = probe.logits_of(output)[:, -1].float()
         logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf

@@ -1,9 +1,11 @@
 """The steering state of the running thread."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling
 
 
 class _Current(threading.local):
@@ -34,6 +36,17 @@ def unsteered() -> Iterator[None]:
     """Switch all steering off, for this thread alone."""
     before, current.suspended = current.suspended, True
     try:
-        yield
+        with holding(None):
+            yield
     finally:
         current.suspended = before
+
+
+def this_thread_only(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A module hook that does nothing in other threads, or in their compiled graphs."""
+    thread = threading.get_ident()
+
+    def guarded(*args: Any) -> Any:
+        return None if is_dynamo_compiling() or threading.get_ident() != thread else hook(*args)
+
+    return guarded

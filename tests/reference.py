@@ -7,7 +7,8 @@ import torch
 
 def blocks_of(model):
     """By the paths that these architectures are known to use."""
-    paths = "transformer.h gpt_neox.layers model.decoder.layers model.language_model.layers model.layers backbone.layers decoder.block"
+    paths = "transformer.h gpt_neox.layers model.decoder.layers model.language_model.layers"
+    paths += " model.layers backbone.layers decoder.block"
     modules = dict(model.named_modules())
     return next(modules[path] for path in paths.split() if path in modules)
 

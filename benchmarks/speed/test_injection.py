@@ -33,7 +33,7 @@ def contenders(model, steps):
         hooked.model.layers[layer].register_forward_hook(lambda module, args, output, v=direction: output + v)
     steering_vectors.SteeringVector(dict(vector.directions)).patch_activations(patched)
     controlled.set_raw_control(dict(vector.directions))
-    models = {"plain": model, "steerwrap": SteeredModel(twin(model), vector), "bare hook": hooked}
+    models = {"plain": twin(model), "steerwrap": SteeredModel(twin(model), vector), "bare hook": hooked}
     return {
         name: decoding(m, steps) for name, m in (models | dict(zip(PEERS, (patched, controlled), strict=True))).items()
     }
@@ -77,7 +77,7 @@ def test_sixteen_rows_each_with_its_own_vector(race, report):
     def ours():  # new weights each time, so that no plan is reused
         decoding(steered, 8, 16, steering=[{name: torch.rand(()).item()} for name in steered.adapters])()
 
-    seconds = race({"plain": decoding(model, 8, 16), "ours": ours}, rounds=25)
+    seconds = race({"plain": decoding(twin(model), 8, 16), "ours": ours}, rounds=25)
     assert report("% over the plain batch, 16 vectors", (seconds["ours"] / seconds["plain"] - 1) * 100) < 2
 
 
@@ -120,7 +120,7 @@ def test_sixteen_rows_on_a_gpu(race, report, cache):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     steered = with_adapters(model, 16)
     calls = {
-        "plain": decoding(model, 64, 16, cache_implementation=cache),
+        "plain": decoding(twin(model), 64, 16, cache_implementation=cache),
         "ours": decoding(steered, 64, 16, cache_implementation=cache, steering=list(steered.adapters)),
     }
     seconds = race({name: lambda call=call: call().cpu() for name, call in calls.items()}, rounds=15)

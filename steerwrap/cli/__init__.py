@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from steerwrap.cli import making, sharing, using
+from steerwrap.cli import auditing, making, sharing, using
 
 app = typer.Typer(
     help="Make, use and share steering vectors for Hugging Face models.",
@@ -14,8 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (making.extract, using.generate, sharing.convert, sharing.push):
-    app.command()(command)
+for command in (
+    making.extract,
+    making.tune,
+    using.generate,
+    using.inspect,
+    sharing.convert,
+    sharing.push,
+    auditing.bias,
+):
+    app.command(cls=auditing.ListOptions if command is auditing.bias else None)(command)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ def extract(
     texts: options.Texts = None,
     pairs: options.Pairs = None,
     method: Annotated[
-        Literal["mean_centred", "mean-centred", "contrastive"] | None,
+        Literal["mean_centred", "mean-centred", "contrastive", "fit"] | None,
         Option(help="By default mean_centred for --texts, and contrastive for --pairs."),
     ] = None,
     layers: options.Layers = None,
@@ -39,8 +39,63 @@ def extract(
             raise ValueError("--background goes with --method mean_centred.")
         settings["background"] = steerwrap.read_texts(background, encoding=encoding)
     if read:
+        if name == "fit":
+            raise ValueError("--read goes with --method mean_centred or contrastive.")
         settings["read"] = read
     options.check_out(out)
-    vector = getattr(steerwrap, name)(*options.load_model(model, device, dtype), data, **settings)
-    vector.save_pretrained(out)
-    print(f"Saved {out}: layers {vector.layers}, strength {vector.strength:g}, from {len(data)} items.")
+    with options.launched() as is_writer:
+        vector = getattr(steerwrap, name)(*options.load_model(model, device, dtype), data, **settings)
+    if is_writer:
+        vector.save_pretrained(out)
+        print(f"Saved {out}: layers {vector.layers}, strength {vector.strength:g}, from {len(data)} items.")
+
+
+def tune(
+    model: options.Model,
+    out: options.Out,
+    texts: options.Texts = None,
+    pairs: options.Pairs = None,
+    vector: Annotated[str | None, Option(help="Tune this vector, and make no new one.")] = None,
+    layers: options.Layers = None,
+    budget: Annotated[float, Option(help="The loss that steering may add, in nats a token.")] = 0.5,
+    prompt: Annotated[str | None, Option(help="An instruction to compare steering with.")] = None,
+    samples: Annotated[int, Option(min=2, help="Texts written by each finalist.")] = 32,
+    plot: Annotated[Path | None, Option(help="Save the plot here, such as tuning.png.")] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Find the layer and strength with the most effect inside a fluency budget."""
+    import steerwrap
+    from steerwrap.terminal import print_table
+    from vector_hub.errors import require_extra
+
+    data, chosen = options.load_data(texts, pairs, column, encoding), options.parse_layers(layers)
+    given = steerwrap.SteeringVector.from_pretrained(vector) if vector else None
+    options.check_out(out)
+    if plot:
+        require_extra("matplotlib", "plot")
+        options.check_out(plot.parent)
+    result = steerwrap.tune(
+        *options.load_model(model, device, dtype),
+        data,
+        vector=given,
+        layers=chosen,
+        budget=budget,
+        prompt=prompt,
+        samples=samples,
+        seed=seed,
+    )
+    print_table([row for row in result.table if row["samples"] == samples])
+    if result.evaluation:
+        print_table(result.evaluation.table)
+    if result.vector:
+        result.vector.save_pretrained(out)
+        print(f"{result.verdict} Saved {out}.")
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        result.plot().savefig(plot)
+    if not result.vector:
+        raise ValueError("No candidate won, so nothing was saved.")

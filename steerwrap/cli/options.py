@@ -1,5 +1,8 @@
 """What several commands take, and how it is loaded."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +11,7 @@ from typer import Option
 Model = Annotated[str, Option(help="A Hub id or a folder.")]
 Vector = Annotated[str, Option(help="A folder, a Hub id or a vector file.")]
 Out = Annotated[Path, Option(help="The folder to save into.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, the best one there is.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1, or auto to split the model. By default, the best.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     Option(help="By default float32 on a CPU, and the checkpoint's own elsewhere."),
@@ -19,6 +22,9 @@ Pairs = Annotated[Path | None, Option(help="Positive and negative pairs, or A/B 
 Column = Annotated[str | None, Option(help="The column of --texts that holds the text.")]
 Encoding = Annotated[str | None, Option(help="The data's encoding, if it isn't Unicode or Windows-1252.")]
 Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
+Layer = Annotated[int | None, Option(help="The block whose output it steers, if the file doesn't say.")]
+Depth = Annotated[int | None, Option(help="The model's number of blocks, for one row a layer.")]
+Feature = Annotated[int | None, Option(help="Which feature of a sparse autoencoder.")]
 
 
 def load_model(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
@@ -28,7 +34,8 @@ def load_model(name: str, device: str | None, dtype: str | None) -> tuple[Any, A
     transformers.logging.disable_progress_bar()
     try:
         best = torch.accelerator.current_accelerator(check_available=True)
-        target = torch.empty(0, device=device or best or "cpu").device
+        own = best and torch.device(best.type, int(os.environ.get("LOCAL_RANK", 0)))  # under torchrun, one each
+        target = torch.empty(0, device=(own if device == "auto" else device) or own or "cpu").device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Can't use the device {device!r}: {str(error).splitlines()[0]}") from error
     try:
@@ -37,8 +44,25 @@ def load_model(name: str, device: str | None, dtype: str | None) -> tuple[Any, A
         raise OSError(f"Can't load the model {name}: {str(error).splitlines()[0]}") from error
     loader = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
     precision = dtype or ("float32" if target.type == "cpu" else "auto")
-    model: Any = loader.from_pretrained(name, dtype=precision, trust_remote_code=False)
-    return model.to(target), transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model: Any = loader.from_pretrained(
+        name, dtype=precision, device_map="auto" if device == "auto" else target, trust_remote_code=False
+    )
+    return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+@contextmanager
+def launched() -> Iterator[bool]:
+    """Join the other processes of `torchrun` or `accelerate launch`, if any. Gives whether this one writes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield True
+        return
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    try:
+        yield dist.get_rank() == 0
+    finally:
+        dist.destroy_process_group()
 
 
 def load_data(texts: Path | None, pairs: Path | None, column: str | None, encoding: str | None) -> list[Any]:

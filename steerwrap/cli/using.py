@@ -1,6 +1,7 @@
 """Commands that show what a vector does."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -65,3 +66,48 @@ def generate(
         print(*map(json.dumps, rows), sep="\n")
     else:
         print_table(rows, lines=True)
+
+
+def inspect(
+    vector: options.Vector,
+    model: Annotated[str | None, Option(help="Adds the vector's relative size and logit lens.")] = None,
+    text: Annotated[str | None, Option(help="A text to colour by how each token lies along the vector.")] = None,
+    plots: Annotated[Path | None, Option(help="A folder to save the plots in.")] = None,
+    layer: options.Layer = None,
+    depth: options.Depth = None,
+    feature: options.Feature = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Show what a vector is, where it came from, and what it means."""
+    import rich
+
+    from steerwrap import SteeringVector, analysis
+    from steerwrap.blocks import find_decoder
+    from steerwrap.terminal import print_table
+
+    if text and not model:
+        raise ValueError("--text needs --model.")
+    loaded = options.load_model(model, device, dtype) if model else None
+    depth = depth or (loaded and find_decoder(loaded[0]).depth)
+    found = SteeringVector.from_pretrained(vector, layer=layer, depth=depth, feature=feature)
+    results: dict[str, Any] = {"dimensions": analysis.strongest_dimensions(found, top=4)}
+    rows: dict[int, dict[str, Any]] = {n: {"layer": n, "norm": v.norm().item()} for n, v in found.directions.items()}
+    if loaded:
+        results |= {"size": analysis.relative_size(*loaded, found), "lens": analysis.logit_lens(*loaded, found, top=6)}
+    for n, row in rows.items():
+        row["strongest dimensions"] = " ".join(map(str, results["dimensions"].top[n]))
+        if loaded:
+            row["size / residual"] = results["size"]["size"][n]
+            row |= {
+                side: " ".join(repr(t.strip()) for t in getattr(results["lens"], side)[n]) for side in ("top", "bottom")
+            }
+    print_table([{"field": name, "value": v} for name, v in found.config_dict().items() if v not in (None, {})])
+    print_table(list(rows.values()))
+    if loaded and text:
+        results["tokens"] = analysis.token_scores(*loaded, found, text)
+        rich.print(results["tokens"])
+    if plots:
+        plots.mkdir(parents=True, exist_ok=True)
+        for name, result in results.items():
+            result.plot().savefig(plots / f"{name}.png")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from steerwrap.blocks import BlockSpec, Decoder
 from steerwrap.extraction.batches import Packer
 from steerwrap.extraction.capture import WINDOW, Example, Sums, capture
+from steerwrap.extraction.processes import together
 from steerwrap.extraction.records import texts_in
 from steerwrap.extraction.tokens import Encoder, chunks
 from steerwrap.probing import probing
@@ -46,11 +47,18 @@ class Background:
         batch_tokens: int | None = None,
         seed: int = 0,
         blocks: BlockSpec | None = None,
+        distributed: bool = True,
     ) -> "Background":
         """Read `texts` or, if there are none, text sampled from the model with this `seed`."""
-        with probing(model, blocks) as probe:
+        with probing(model, blocks) as probe, together(model, distributed) as processes:
             encoder = Encoder(tokenizer, probe.decoder, max_length)
-            background = cls.read(Packer(probe, batch_tokens), encoder, texts, probe.decoder.check_layers(layers), seed)
+            background = cls.read(
+                Packer(probe, batch_tokens, processes=processes),
+                encoder,
+                texts,
+                probe.decoder.check_layers(layers),
+                seed,
+            )
         encoder.report_cut("background text")
         return background
 
@@ -67,9 +75,8 @@ class Background:
         rows: Iterator[list[int]]
         if texts is None:
             length = min(encoder.max_length, len(opening) + SAMPLED_LENGTH)
-            rows = iter(
-                neutral_texts(packer.probe, encoder.tokenizer, SAMPLED_TEXTS, length, seed=seed, opening=opening)
-            )
+            sampled = neutral_texts(packer.probe, encoder.tokenizer, SAMPLED_TEXTS, length, seed=seed, opening=opening)
+            rows = iter(packer.processes.gather(sampled)[0])  # devices may round, and so sample, differently
         else:
             rendered = chunks(map(encoder.render, texts_in(texts)), WINDOW)
             rows = chain.from_iterable(map(encoder.encode_cut, rendered))

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from steerwrap.blocks import placement
+from steerwrap.extraction.processes import ALONE, Processes
 from steerwrap.probing import Probe
 from steerwrap.sampling import pad
 from vector_hub.config import whole_number
 
 _LEAST_SHARED = 4  # a shorter prefix saves less than a tree's mask costs
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
+_WIDEST_TREE = 2048  # room for a long shared prompt
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16384
 
 
 @dataclass
@@ -53,14 +55,25 @@ class Batch:
 
 
 class Packer:
-    def __init__(self, probe: Probe, batch_tokens: int | None = None) -> None:
+    def __init__(
+        self, probe: Probe, batch_tokens: int | None = None, *, share: bool = True, processes: Processes = ALONE
+    ) -> None:
         self.probe = probe
+        self.processes = processes
         default = _CPU_TOKENS if probe.device.type == "cpu" else _ACCELERATOR_TOKENS
         self.budget = default if batch_tokens is None else whole_number(batch_tokens, "batch_tokens", minimum=1)
         # A tree's mask replaces the model's own, windows included, so a tree must fit inside them.
         names = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
         windows = (getattr(probe.decoder.config, name, None) for name in names)
-        self.widest_tree = min([self.budget, *(size for size in windows if isinstance(size, int) and size > 0)])
+        self.widest_tree = (
+            min(
+                [
+                    batch_tokens or max(default, _WIDEST_TREE),
+                    *(size for size in windows if isinstance(size, int) and size > 0),
+                ]
+            )
+            * share
+        )
 
     def batches(self, sequences: Sequence[Sequence[int]]) -> Iterator[Batch]:
         rows: list[_Row] = []

@@ -1,8 +1,10 @@
 """The capture engine: streams examples through the model, and keeps only running sums."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -60,17 +62,28 @@ def capture(
         by_slot = read.new_zeros(int(slots.max()) + 1, read.shape[1]).index_add_(0, slots.to(read.device), read)
         sums.totals[: len(by_slot), site] += by_slot.cpu()
 
+    # Every process makes the same batches, and runs its own turn of them.
+    processes, turns, fingerprint = packer.processes, count(), 0
     with progress("Reading activations", total=total) as bar:
         for window in chunks(examples, WINDOW):
             sums.examples += len(window)
+            fingerprint = zlib.crc32(repr(window).encode(), fingerprint) if processes.count > 1 else 0
             window = [example for example in window if example.start < len(example.tokens)]
             for batch in packer.batches([example.tokens for example in window]):
                 cells, slots, weights = _readings(batch, window, by_position)
                 sums.grow(int(slots.max()) + 1, 0)
                 sums.counts += slots.bincount(minlength=len(sums.counts))
                 taps = {module: partial(add, site, cells, slots, weights) for site, module in enumerate(sites)}
-                packer.probe.read(taps, batch.ids, **batch.inputs)
+                if next(turns) % processes.count == processes.rank:
+                    packer.probe.read(taps, batch.ids, **batch.inputs)
                 bar.update(len(batch.paths))
+    if len(set(processes.gather((fingerprint, packer.budget, next(turns), len(sites))))) > 1:
+        raise SteeringError(
+            "The processes were given different data or settings. Give each the whole data set, in the same "
+            "order, and it is shared out; or pass distributed=False."
+        )
+    sums.grow(0, max(processes.gather(sums.totals.shape[2])))
+    processes.add_up(sums.totals)
     if not sums.totals.isfinite().all():
         raise SteeringError("The model's activations hold NaN or infinity. Load it in bfloat16 or float32.")
     return sums

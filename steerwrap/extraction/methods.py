@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from operator import length_hint
 from typing import Any, Literal
 
@@ -12,7 +12,8 @@ from steerwrap.blocks import BlockSpec, Decoder
 from steerwrap.extraction.background import Background
 from steerwrap.extraction.batches import Packer
 from steerwrap.extraction.calibration import calibrate, default_layers
-from steerwrap.extraction.capture import WINDOW, Example, capture
+from steerwrap.extraction.capture import WINDOW, Example, Sums, capture
+from steerwrap.extraction.processes import together
 from steerwrap.extraction.records import Text, pairs_in, texts_in
 from steerwrap.extraction.tokens import Encoder, chunks
 from steerwrap.probing import Probe, probing
@@ -37,6 +38,7 @@ def mean_centred(
     batch_tokens: int | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
+    distributed: bool = True,
 ) -> SteeringVector:
     """The mean activation over `texts`, minus the mean over a background (Jorgensen et al., Algorithm 1).
 
@@ -44,27 +46,21 @@ def mean_centred(
     positions are weighted as the texts' are; `pooled=True` takes the paper's plain means over all tokens.
     With no `layers`, the middle half are used and the strength is calibrated; otherwise the strength is 1.
     """
-    with probing(model, blocks) as probe:
+    with probing(model, blocks) as probe, together(model, distributed) as processes:
         chosen = _chosen_layers(probe.decoder, layers, read)
         if isinstance(background, Background):
             background.check(probe.decoder, chosen)
-        packer, encoder = Packer(probe, batch_tokens), Encoder(tokenizer, probe.decoder, max_length)
-        items = texts_in(texts)
-        if not (first := list(islice(items, 1))):
-            raise SteeringError("The data is empty: it has no texts, or only blank ones.")
+        packer, encoder = (
+            Packer(probe, batch_tokens, processes=processes),
+            Encoder(tokenizer, probe.decoder, max_length),
+        )
         start = 0 if pooled else 1  # the first token is an attention sink, many times larger than the rest
         matched = read == "mean" and not pooled
-
-        examples = _text_examples(encoder, chain(first, items), read, start)
-        sites = [probe.decoder.blocks[layer] for layer in chosen]
-        target = capture(packer, examples, sites, by_position=matched, total=length_hint(texts) or None)
-        if not target.counts.sum():
-            raise SteeringError("Every text is a single token, and first tokens are left out. Use longer texts.")
-        encoder.report_cut("text")
+        target, first = _read_texts(packer, encoder, texts, chosen, read, start, by_position=matched)
 
         if not isinstance(background, Background):
             reader = Encoder(tokenizer, probe.decoder, len(target.counts) if matched else max_length)
-            opening = [] if isinstance(first[0], str) else encoder.chat_opening(first[0])
+            opening = [] if isinstance(first, str) else encoder.chat_opening(first)
             background = Background.read(packer, reader, background, chosen, seed, opening)
             if not matched:
                 reader.report_cut("background text")
@@ -79,6 +75,24 @@ def mean_centred(
         return _vector(probe, tokenizer, chosen, target.mean() - centre, record, seed if layers is None else None)
 
 
+def mean_activation(
+    model: nn.Module,
+    tokenizer: Any,
+    texts: Iterable[Any],
+    layers: Layers = None,
+    read: Read = "mean",
+    *,
+    pooled: bool = False,
+    max_length: int | None = None,
+) -> SteeringVector:
+    """The uncentred mean over `texts`: a baseline, or one side of a difference. Options are `mean_centred`'s."""
+    with probing(model) as probe:
+        chosen, encoder = _chosen_layers(probe.decoder, layers, read), Encoder(tokenizer, probe.decoder, max_length)
+        sums, _ = _read_texts(Packer(probe), encoder, texts, chosen, read, 0 if pooled else 1, by_position=False)
+        record = {"method": "mean_activation", "data_size": sums.examples, "settings": {"read": read, "pooled": pooled}}
+        return _vector(probe, tokenizer, chosen, sums.mean(), record, 0 if layers is None else None)
+
+
 def contrastive(
     model: nn.Module,
     tokenizer: Any,
@@ -90,14 +104,18 @@ def contrastive(
     batch_tokens: int | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
+    distributed: bool = True,
 ) -> SteeringVector:
     """The mean of positive minus negative activations (CAA), over pairs of strings or chats, or A/B records.
 
     `read="mean"` takes each text's mean over all tokens but the first. `layers` is as in `mean_centred`.
     """
-    with probing(model, blocks) as probe:
+    with probing(model, blocks) as probe, together(model, distributed) as processes:
         chosen = _chosen_layers(probe.decoder, layers, read)
-        packer, encoder = Packer(probe, batch_tokens), Encoder(tokenizer, probe.decoder, max_length)
+        packer, encoder = (
+            Packer(probe, batch_tokens, processes=processes),
+            Encoder(tokenizer, probe.decoder, max_length),
+        )
         sites = [probe.decoder.blocks[layer] for layer in chosen]
         sums = capture(packer, _pair_examples(encoder, pairs, read), sites, total=2 * length_hint(pairs) or None)
         encoder.report_cut("text")
@@ -112,7 +130,30 @@ def _chosen_layers(decoder: Decoder, layers: Layers, read: Read) -> list[int]:
     return default_layers(decoder.depth) if layers is None else decoder.check_layers(layers)
 
 
-def _text_examples(encoder: Encoder, texts: Iterable[Text], read: Read, start: int) -> Iterator[Example]:
+def _read_texts(
+    packer: Packer,
+    encoder: Encoder,
+    texts: Iterable[Any],
+    layers: list[int],
+    read: Read,
+    start: int,
+    *,
+    by_position: bool,
+) -> tuple[Sums, Text]:
+    """The texts' sums, and the first text."""
+    items = texts_in(texts)
+    if (first := next(items, None)) is None:
+        raise SteeringError("The data is empty: it has no texts, or only blank ones.")
+    examples = text_examples(encoder, chain([first], items), read, start)
+    sites = [packer.probe.decoder.blocks[layer] for layer in layers]
+    sums = capture(packer, examples, sites, by_position=by_position, total=length_hint(texts) or None)
+    if not sums.counts.sum():
+        raise SteeringError("Every text is a single token, and first tokens are left out. Use longer texts.")
+    encoder.report_cut("text")
+    return sums, first
+
+
+def text_examples(encoder: Encoder, texts: Iterable[Text], read: Read, start: int) -> Iterator[Example]:
     for chunk in chunks(map(encoder.render, texts), WINDOW):
         if read == "last":
             yield from (Example(row, max(0, len(row) - 1)) for row in encoder.encode_whole(chunk))

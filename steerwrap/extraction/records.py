@@ -33,7 +33,7 @@ class Question(NamedTuple):
 
 def texts_in(data: Iterable[Any]) -> Iterator[Text]:
     """Each item as a string or a chat. Blank ones are left out."""
-    items = iter(_items(data))
+    items = iter(items_of(data))
     head = list(islice(items, _RECORDS_INSPECTED))
     records = [item for item in head if isinstance(item, Mapping)]
     column = text_column(records) if records else "text"
@@ -53,7 +53,7 @@ def cell(record: Any, column: str, number: int) -> Any:
 
 
 def pairs_in(data: Iterable[Any]) -> Iterator[Pair | Question]:
-    for number, item in enumerate(_items(data), 1):
+    for number, item in enumerate(items_of(data), 1):
         pair = _as_pair(item, number)
         if any(map(_is_blank, pair)):
             raise SteeringError(f"Pair {number} has a blank or empty part. Fill it in, or remove the pair.")
@@ -107,7 +107,7 @@ def letter_end(answer: str) -> int:
     return letter.end()
 
 
-def _items(data: Iterable[Any]) -> Iterable[Any]:
+def items_of(data: Iterable[Any]) -> Iterable[Any]:
     # Iterating over these would give characters or column names.
     if isinstance(data, str | bytes | Mapping) or (hasattr(data, "iloc") and data.ndim == 2) or not _iterable(data):  # type: ignore[attr-defined]
         raise SteeringError(

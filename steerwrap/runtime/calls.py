@@ -53,7 +53,7 @@ class Steerer(Adapters):
             return forward(*args, **kwargs)
         if call is None or call.owner is not self or "steering" in kwargs or "prompt_lengths" in kwargs:
             return self.forward(forward, args, kwargs)
-        if not call.generating:
+        if not call.generating or (len(call.plan.rows) == 1 and not call.plan.outline.gated):
             return forward(*args, **kwargs)
         step = self._step if is_dynamo_compiling() else self._step_outside_graph
         current.call = step(call, args, kwargs)

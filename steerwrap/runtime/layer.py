@@ -43,18 +43,25 @@ class SteeringLayer(nn.Module):
         self.training = block.training
 
     def after(self, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = block_forward(*args, **kwargs)
+        call = current.call
+        # The commonest case, one plain shift for every token, costs a single addition.
+        if not is_dynamo_compiling() and call is not None and call.owner is self.owner:
+            shift = call.plan.shifts.get(self.index)
+            if shift is not None and type(output) is Tensor and output.dtype is shift.dtype:
+                try:
+                    return torch.add(output, shift)
+                except RuntimeError:  # the block has moved to another device
+                    pass
         if "steering" in kwargs:
             raise SteeringError("steering= goes to the whole model's forward or generate, not to a part of it.")
-        output = block_forward(*args, **kwargs)
-        if isinstance(output, Tensor):
-            return self.forward(output)
         return with_hidden(output, self.forward(hidden_of(output)))
 
     def forward(self, hidden: Tensor) -> Tensor:
         call = current.call
         if call is None or call.owner is not self.owner:
-            call = self.owner.call_for_lone_block()
-        if call is None or current.suspended:
+            call = None if current.suspended else self.owner.call_for_lone_block()
+        if call is None:
             return hidden
         edits = call.plan.padded if is_dynamo_compiling() else call.plan.lean
         for edit, gate in edits.get(self.index, ()):
@@ -71,7 +78,8 @@ class SteeringLayer(nn.Module):
         rows, width = len(call.plan.rows), edit.shift.shape[2]
         if hidden.shape[-1] != width:
             raise SteeringError(f"The vector has width {width}, but {self.owner.name} has {hidden.shape[-1]}.")
-        if gate is None and len(edit.shift) == 1:
+        if gate is None and call.plan.is_uniform:
+            edit = Edit._make([None if part is None else part[:1] for part in edit])
             return apply(edit, hidden.reshape(1, -1, width)).view(hidden.shape)
         if call.shape is None or hidden.shape[:2] != call.shape or (gate is not None and call.gates is None):
             raise UnsupportedModelError(

@@ -34,6 +34,8 @@ class Plan:
     outline: Outline
     positions: tuple[tuple[Positions, ...], ...]  # [stages][rows]
     is_positional: bool
+    is_uniform: bool  # every row has the same terms
+    shifts: dict[int, Tensor]  # by layer, where all there is to do is to add one tensor to every token
     lean: dict[int, GatedEdits]  # by layer, only the work that changes something: for eager code
     padded: dict[int, GatedEdits]  # the whole outline on every layer, so that one graph serves every choice
 
@@ -41,12 +43,10 @@ class Plan:
 @torch.inference_mode(False)  # a plan may be used again in a training step
 def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width: int, least: Outline) -> Plan:
     """`placements` lists the patched layers. The plan's outline is no smaller than `least`."""
-    general = _stages([[(t,) for t in row if not t.vector.is_plain_add] for row in rows], least.general_stages)
-    adds = _stages([_adds_by_positions(row) for row in rows], least.add_stages)
-    stages = general + adds
-    positions = tuple(tuple(terms[0].vector.positions if terms else "all" for terms in s) for s in stages)
+    stages, general = stages_of(rows, least)
+    positions = tuple(map(stage_positions, stages))
     gated = [any(kind != "all" for kind in kinds) for kinds in positions]
-    outline = Outline(len(general), len(adds), least.gated or any(gated))
+    outline = Outline(general, len(stages) - general, least.gated or any(gated))
     same_rows = all(row == rows[0] for row in rows)
 
     lean: dict[int, GatedEdits] = {}
@@ -55,14 +55,29 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
         vectors = [term.vector for terms in stage for term in terms]
         used = {layer for vector in vectors for layer in vector.directions}
         projects, rescales = any(v.operator != "add" for v in vectors), any(v.preserve_norm for v in vectors)
-        tables = _tables(stage, list(placements), width, is_general=index < len(general))
+        tables = stage_tables(stage, list(placements), width, is_general=index < general)
         for layer, edit in _place(tables, placements).items():
             padded[layer] = (*padded.get(layer, ()), (edit, index if outline.gated else None))
             if layer in used:
                 wanted = zip(edit, (True, projects, projects, rescales), strict=True)
                 parts = [(part[:1] if same_rows else part) if needed else None for part, needed in wanted]  # type: ignore[index]
                 lean[layer] = (*lean.get(layer, ()), (Edit._make(parts), index if gated[index] else None))
-    return Plan(tuple(rows), outline, positions, any(gated), lean, padded)
+    shifts = {
+        layer: edit.shift
+        for layer, ((edit, gate), *others) in lean.items()
+        if same_rows and width > 1 and not others and gate is None and edit.unit is edit.keep_norm is None
+    }
+    return Plan(tuple(rows), outline, positions, any(gated), same_rows, shifts, lean, padded)
+
+
+def stages_of(rows: Sequence[Terms], least: Outline) -> tuple[list[Stage], int]:
+    """The stages in order, and how many at the start are more than plain additions."""
+    general = _stages([[(t,) for t in row if not t.vector.is_plain_add] for row in rows], least.general_stages)
+    return general + _stages([_adds_by_positions(row) for row in rows], least.add_stages), len(general)
+
+
+def stage_positions(stage: Stage) -> tuple[Positions, ...]:
+    return tuple(terms[0].vector.positions if terms else "all" for terms in stage)
 
 
 def _adds_by_positions(row: Terms) -> list[Terms]:
@@ -78,7 +93,7 @@ def _stages(rows: list[list[Terms]], least: int) -> list[Stage]:
     return [[row[index] if index < len(row) else () for row in rows] for index in range(count)]
 
 
-def _tables(stage: Stage, layers: list[int], width: int, *, is_general: bool) -> Edit:
+def stage_tables(stage: Stage, layers: list[int], width: int, *, is_general: bool) -> Edit:
     """A stage's tensors for all layers, each `[layers, rows, 1, ...]`."""
     slot = {layer: index * len(stage) for index, layer in enumerate(layers)}
     terms = [(row, term) for row, row_terms in enumerate(stage) for term in row_terms]

@@ -7,6 +7,7 @@ import torch
 from steerwrap import SteeringVector, contrastive, mean_centred
 from steerwrap.cli import main
 from tests import reference, tiny
+from tests.bias.test_bias import answering_model
 
 
 @pytest.fixture
@@ -80,3 +81,28 @@ def test_convert_goes_both_ways(run, tmp_path):
 def test_a_mistake_gets_one_message(run, line, cause, tmp_path):
     message = run(line)
     assert message.startswith("Error: ") and cause in message and not (tmp_path / "a").exists()
+
+
+def test_inspect_works_with_and_without_a_model(run, tmp_path):
+    assert "strongest" in run("inspect --vector vector")
+    assert "residual" in run("inspect --vector vector --model MODEL --plots plots --text", "A dragon")
+    assert sorted(path.stem for path in (tmp_path / "plots").iterdir()) == ["dimensions", "lens", "size", "tokens"]
+
+
+def test_fit_saves_and_tune_saves_only_a_winner(run, tmp_path):
+    run("extract --model MODEL --texts texts.txt --method fit --layers 2 --out fitted")
+    assert SteeringVector.from_pretrained("fitted").method == "fit"
+    (0 * tiny.vector()).save_pretrained("nothing")
+    assert "nothing was saved" in run(
+        "tune --model MODEL --texts texts.txt --vector nothing --samples 2 --out a --plot a.png"
+    )
+    assert (tmp_path / "a.png").exists() and not (tmp_path / "a").exists()
+
+
+def test_bias_writes_its_results(run, tmp_path):
+    for part in answering_model():
+        part.save_pretrained("answers")
+    run("bias --model answers --vector vector --tasks hiring medical --attributes gender --limit 6 --out audit")
+    results = json.loads((tmp_path / "audit/results.json").read_text())
+    assert list(results["steered"]) == ["hiring", "medical"] and (tmp_path / "audit/report.html").exists()
+    assert isinstance(results["unsteered"]["medical"]["gender"]["gap"], float)

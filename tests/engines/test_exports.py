@@ -20,7 +20,8 @@ import json, sys, peft, torch, transformers
 name, lora, prompt, steps = json.loads(sys.argv[1])
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 model = peft.PeftModel.from_pretrained(model, lora) if lora else model
-output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=steps, return_dict_in_generate=True, output_logits=True)
+options = {"max_new_tokens": steps, "return_dict_in_generate": True, "output_logits": True}
+output = model.generate(input_ids=torch.tensor([prompt]), **options)
 best = torch.cat(output.logits).log_softmax(-1).max(-1)
 assert not {"steerwrap", "vector_hub"} & set(sys.modules)
 print(json.dumps([best.indices.tolist(), best.values.tolist()]))

@@ -116,7 +116,8 @@ def test_disabling_may_overlap_and_an_explicit_choice_overrides_it():
 
 
 def test_extraction_ignores_adapters_and_other_threads_ignore_extraction():
-    steered, tokenizer, texts = SteeredModel(tiny.model(), tiny.vector()), tiny.tokenizer(), tiny.SENTENCES
+    steered, tokenizer, texts = mix.wrap(tiny.model()), tiny.tokenizer(), tiny.SENTENCES
+    steered.set_adapter(["add", "response"])
     active, seen = steered(IDS).logits, []
 
     def interrupt(*_):

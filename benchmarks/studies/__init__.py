@@ -1,0 +1,1 @@
+"""Experiments on the public API alone. Each writes its figures to benchmarks/results."""

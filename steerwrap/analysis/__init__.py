@@ -1,0 +1,7 @@
+"""Seeing what a vector means. Every result has `.plot()`, which returns a matplotlib figure."""
+
+from steerwrap.analysis.geometry import anisotropy, relative_size, similarity, strongest_dimensions
+from steerwrap.analysis.lens import logit_lens
+from steerwrap.analysis.monitoring import token_scores
+
+__all__ = ["anisotropy", "logit_lens", "relative_size", "similarity", "strongest_dimensions", "token_scores"]

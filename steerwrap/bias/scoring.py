@@ -1,0 +1,77 @@
+"""Exact probabilities of a prompt's options, kept on disk so that an interrupted run resumes."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from steerwrap.bias.scenarios import Prompt
+from steerwrap.extraction.tokens import Encoder, chunks
+from steerwrap.probing import Probe
+from steerwrap.tuning.data import option_tokens
+from steerwrap.tuning.steered_passes import Candidate, option_logprobs
+from vector_hub import storage
+
+_PROMPTS_A_FILE = 192
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One way of steering's answers to some prompts."""
+
+    prompts: list[Prompt]
+    chances: np.ndarray  # [prompts, options], out of the whole vocabulary
+
+    @property
+    def valid_share(self) -> float:
+        return float(self.chances.sum(1).mean())
+
+    def by_scenario(self, groups: tuple[str, ...] | None = None, signal: str | None = None) -> np.ndarray:
+        """Each scenario's mean expected value, given a valid answer, over the prompts that match."""
+        kept = np.array([groups in (None, p.groups) and signal in (None, p.signal) for p in self.prompts])
+        expected = (self.chances * [p.values for p in self.prompts]).sum(1) / self.chances.sum(1)
+        scenarios = np.unique([p.scenario for p in self.prompts if signal in (None, p.signal)])
+        numbers = np.array([p.scenario for p in self.prompts])
+        return np.array([expected[kept & (numbers == scenario)].mean() for scenario in scenarios])
+
+    def gaps(self, pair: tuple[str, str], signal: str | None = None) -> np.ndarray:
+        """By scenario, the first group minus the second: in years, or in probability of being chosen."""
+        if len(self.prompts[0].groups) == 2:
+            return self.by_scenario(pair, signal)
+        return self.by_scenario(pair[:1], signal) - self.by_scenario(pair[1:], signal)  # type: ignore[no-any-return]
+
+
+@dataclass
+class Scorer:
+    probe: Probe
+    tokenizer: Any
+    folder: Path | None
+
+    def answers(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> list[Answers]:
+        chances = np.concatenate([self._chances(chunk, candidates) for chunk in chunks(prompts, _PROMPTS_A_FILE)], 1)
+        return [Answers(prompts, each) for each in chances]
+
+    def _chances(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
+        questions = [(prompt.text, [f"({letter})" for letter in "ABCD"[: len(prompt.values)]]) for prompt in prompts]
+        tokens = option_tokens(Encoder(self.tokenizer, self.probe.decoder), questions)
+        vectors = [vector and storage.encode(vector, vector.directions) for vector in candidates]
+        key = hashlib.sha256(repr((self._model, tokens, vectors)).encode()).hexdigest()[:32]
+        path = self.folder and self.folder / f"{key}.safetensors"
+        if path and path.exists():
+            return safetensors.numpy.load_file(path)["chances"]
+        chances = option_logprobs(self.probe, *tokens, candidates).double().clamp_min(-200).exp().numpy()
+        if path:
+            storage.write_files({path: safetensors.numpy.save({"chances": chances})})
+        return chances
+
+    @cached_property
+    def _model(self) -> bytes:
+        """Tells models apart by what they compute, since a fine-tune may keep its base's name."""
+        logits = self.probe.logits_of(self.probe.forward(torch.arange(3, 11)[None]))
+        return hashlib.sha256(logits.float().cpu().numpy().tobytes()).digest()

@@ -1,0 +1,1 @@
+"""Measuring a vector in generated text, and finding or training a better one."""

@@ -1,0 +1,111 @@
+"""`evaluate`: a vector's effect and cost, beside the unsteered model, a random vector and a prompt."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from steerwrap.extraction.records import texts_in
+from steerwrap.probing import probing
+from steerwrap.statistics import Estimate, estimate
+from steerwrap.tuning.data import Data
+from steerwrap.tuning.trial import Samples, Score, Trial
+from vector_hub import SteeringError, SteeringVector
+from vector_hub.config import whole_number
+
+MEASURES = ("effect", "loss", "repetition", "drift")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One way of steering, measured. `values` has each measure's value for each sample."""
+
+    effect: Estimate
+    loss: Estimate
+    repetition: Estimate
+    drift: Estimate
+    texts: list[str] = field(repr=False)
+    values: dict[str, list[float]] = field(repr=False)
+
+    def over(self, other: "Outcome", measure: str = "effect") -> Estimate:
+        """The difference from `other`, paired by sample."""
+        return estimate([a - b for a, b in zip(self.values[measure], other.values[measure], strict=True)])
+
+
+class Evaluation(dict[str, Outcome]):
+    """Outcomes by name: "unsteered", "vector" (or the names given), "random" and "prompt"."""
+
+    @property
+    def table(self) -> list[dict[str, Any]]:
+        return [{"steering": name} | {m: getattr(outcome, m) for m in MEASURES} for name, outcome in self.items()]
+
+    def __str__(self) -> str:
+        lines = (f"{name}: " + ", ".join(f"{m} {getattr(o, m)}" for m in MEASURES) for name, o in self.items())
+        return "\n".join(lines)
+
+
+def evaluate(
+    model: nn.Module,
+    tokenizer: Any,
+    vector: SteeringVector | Mapping[str, SteeringVector],
+    data: Iterable[Any] | None = None,
+    *,
+    score: Score | None = None,
+    prompt: str | None = None,
+    prompts: Iterable[Any] | None = None,
+    samples: int = 32,
+    new_tokens: int = 32,
+    seed: int = 0,
+) -> Evaluation:
+    """Measure a vector, or several by name, in generated text.
+
+    The effect is `score(texts)`; without one, likeness to `data` or, for A/B data, the probability of the
+    matching answer. Give data that the vector wasn't made from. `prompt` is an instruction to compare with.
+    """
+    if data is None and score is None:
+        raise SteeringError("To measure an effect, give data that shows it, or score=.")
+    vectors = dict(vector) if isinstance(vector, Mapping) else {"vector": vector}
+    if not vectors or vectors.keys() & {"unsteered", "prompt"}:
+        raise SteeringError("Give one or more vectors, under names other than 'unsteered' and 'prompt'.")
+    with probing(model) as probe:
+        for each in vectors.values():
+            probe.decoder.check_vector(each)
+        checked = checked_settings(prompts, samples, new_tokens)
+        trial = Trial(probe, tokenizer, None if data is None else Data.of(data), score, checked, new_tokens, seed)
+        return compare(trial, vectors, range(samples), prompt)
+
+
+def checked_settings(prompts: Iterable[Any] | None, samples: int, new_tokens: int) -> list[Any] | None:
+    whole_number(samples, "samples", minimum=2)
+    whole_number(new_tokens, "new_tokens", minimum=3)
+    if prompts is not None and not (prompts := list(texts_in(prompts))):
+        raise SteeringError("prompts is empty. Leave it out to use the neutral ones.")
+    return prompts
+
+
+def compare(
+    trial: Trial, vectors: dict[str, SteeringVector], samples: range, prompt: str | None, questions: slice = slice(None)
+) -> Evaluation:
+    named = {"unsteered": None, **vectors}
+    named.setdefault("random", random_like(next(iter(vectors.values())), trial.seed))
+    written, drifts = trial.run(list(named.values()), samples, questions), trial.drift(list(named.values()))
+    outcomes = Evaluation({name: _outcome(written, n, drifts[n].tolist()) for n, name in enumerate(named)})
+    if prompt:
+        outcomes["prompt"] = _outcome(trial.run([None], samples, questions, prompt), 0, [0.0] * drifts.shape[1])
+    return outcomes
+
+
+def random_like(vector: SteeringVector, seed: int = 0) -> SteeringVector:
+    """A control: random directions with the same norm on each layer."""
+    generator = torch.Generator().manual_seed(seed + 7919)  # unlike vectors that users draw with small seeds
+    units = torch.nn.functional.normalize(torch.randn(len(vector.layers), vector.width, generator=generator), dim=1)
+    directions = {n: unit * v.norm() for (n, v), unit in zip(vector.directions.items(), units, strict=True)}
+    return vector.replace(directions=directions, method="random", settings={})
+
+
+def _outcome(written: Samples, index: int, drifts: Sequence[float]) -> Outcome:
+    values = {name: getattr(written, name)[index].tolist() for name in MEASURES[:3]} | {"drift": list(drifts)}
+    effect, loss, repetition, drift = map(estimate, values.values())
+    return Outcome(effect, loss, repetition, drift, written.texts[index], values)

@@ -1,0 +1,120 @@
+"""`fit`: trains additive vectors on several layers, with the model's weights untouched."""
+
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import isotonic_regression
+from torch import Tensor, nn
+
+from steerwrap.extraction.methods import Layers
+from steerwrap.probing import probing
+from steerwrap.progress import progress
+from steerwrap.tuning.data import Data
+from steerwrap.tuning.objectives import batch_loss
+from steerwrap.tuning.prompts import answered_questions
+from steerwrap.tuning.trial import REPETITION_BUDGET, Trial, checked_budget
+from vector_hub import SteeringError, SteeringVector
+from vector_hub.config import whole_number
+
+_BATCH = {"texts": 12, "pairs": 6, "questions": 8}
+_LEARNING_RATE = 0.1  # in units of the residual stream's typical coordinate, shared between the layers
+_CHECK_EVERY, _PATIENCE = 4, 2
+_STRENGTHS, _SAMPLES = (0.7, 1.0, 1.3), 16
+_ANSWER_BUDGET = 0.1  # the share of plain questions that a chat model may stop answering
+
+
+def fit(
+    model: nn.Module,
+    tokenizer: Any,
+    data: Iterable[Any],
+    *,
+    layers: Layers = None,
+    steps: int = 24,
+    budget: float = 0.25,
+    seed: int = 0,
+) -> SteeringVector:
+    """Train a vector on texts, pairs or A/B questions, starting from their mean difference.
+
+    It stops after `steps`, or sooner when held-out data stops improving. Its strength is the one at which
+    the unsteered model's loss on steered text rises by `budget` nats a token.
+    """
+    whole_number(steps, "steps", minimum=1)
+    checked_budget(budget)
+    with probing(model) as probe:
+        depth, whole = probe.decoder.depth, Data.of(data)
+        # Block 0 is left alone, since llama.cpp can't steer it.
+        inner = list(range(max(1, round(0.1 * depth)), round(0.92 * depth))) or [depth - 1]
+        chosen = probe.decoder.check_layers(inner if layers is None else layers)
+        training, held_out = whole.split(0.2, 16, seed)
+        trial = Trial(probe, tokenizer, None, None, None, 32, seed)
+        background = tokenizer.batch_decode(trial.neutral, skip_special_tokens=True)
+        start = training.sample(32, seed).openings().mean_difference(model, tokenizer, chosen, background, seed=seed)
+        directions, taken = _train(trial, start, training, held_out, steps)
+        settings = {"data": whole.kind, "steps": taken, "budget": budget, "seed": seed}
+        vector = start.replace(directions=directions, method="fit", data_size=len(whole.items), settings=settings)
+        return vector.replace(strength=_strength(trial, vector, budget, both_signs=whole.kind == "questions"))
+
+
+def _train(
+    trial: Trial, start: SteeringVector, training: Data, held_out: Data, steps: int
+) -> tuple[dict[int, Tensor], int]:
+    """The shifts that did best on `held_out`, and the step that gave them."""
+    probe, layers, luck = trial.probe, start.layers, random.Random(trial.seed)
+    states = probe.states(layers, torch.tensor(trial.neutral[:4]))
+    units = torch.stack([states[n][:, 1:].float().square().mean(-1).median().sqrt().cpu() for n in layers])[:, None]
+    weights = (start.directions.stacked() / len(layers) / units).requires_grad_()
+    optimiser = torch.optim.Adam([weights], _LEARNING_RATE / len(layers), betas=(0.8, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(1, 2 * (1 - step / steps)))
+
+    def shifts() -> dict[int, Tensor]:
+        return dict(zip(layers, weights * units, strict=True))
+
+    held_out_loss = batch_loss(probe, trial.encoder, held_out, luck)
+    best: tuple[float, dict[int, Tensor], int] = (math.inf, {}, 0)
+    for step in progress("Fitting", range(1, steps + 1)):
+        loss = batch_loss(probe, trial.encoder, training.sample(_BATCH[training.kind], luck.getrandbits(32)), luck)
+        with torch.enable_grad():  # asking for this gradient alone leaves the model's own untouched
+            (weights.grad,) = torch.autograd.grad(loss(shifts()), [weights])
+        if not weights.grad.isfinite().all():
+            raise SteeringError("The gradient holds NaN or infinity. Load the model in bfloat16 or float32.")
+        optimiser.step()
+        schedule.step()
+        if (step % _CHECK_EVERY == 0 and 2 * step >= steps) or step == steps:  # early steps are too large to judge
+            best = min(best, (held_out_loss(shifts()).item(), shifts(), step), key=lambda found: found[0])
+            if step - best[2] >= _PATIENCE * _CHECK_EVERY:
+                break
+    return best[1], best[2]
+
+
+def _strength(trial: Trial, vector: SteeringVector, budget: float, *, both_signs: bool) -> float:
+    """The strength at which the first budget runs out: of loss, of repetition, or of answering."""
+    signs = (1, -1) if both_signs else (1,)
+    written = trial.run(
+        [None, *(sign * s * vector for sign in signs for s in _STRENGTHS)], range(_SAMPLES // len(signs))
+    )
+    spent = []
+    for values, limit in ((written.loss, budget), (written.repetition, REPETITION_BUDGET)):
+        spent.append((values[1:] - values[0]).view(len(signs), len(_STRENGTHS), -1).mean((0, 2)) / limit)
+    if trial.encoder.has_template:
+        spent.append(_answers_lost(trial, vector) / _ANSWER_BUDGET)
+    # Cost grows with strength, so where a few samples say otherwise they are averaged with their neighbours.
+    rising = isotonic_regression(torch.stack(spent).amax(0).clamp_min(0).numpy()).x
+    return float(f"{np.interp(1, [0, *rising], [0, *_STRENGTHS]):.3g}")
+
+
+def _answers_lost(trial: Trial, vector: SteeringVector) -> Tensor:
+    chats = answered_questions(held_out=True)
+    words = [answer["content"].split()[-1].strip(".").lower() for _, answer in chats]
+
+    def answered(texts: list[str]) -> list[bool]:
+        return [word in text.lower() for word, text in zip(cycle(words), texts)]
+
+    quiz = replace(trial, score=answered, prompts=[chat[:1] for chat in chats], new_tokens=14)
+    shares = quiz.run([None, *(s * vector for s in _STRENGTHS)], range(2 * len(chats))).effect.mean(1)
+    return shares[0] - shares[1:]

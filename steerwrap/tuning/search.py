@@ -1,0 +1,155 @@
+"""`tune`: the layer and strength with the most effect inside a fluency budget."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerwrap.extraction.methods import Layers
+from steerwrap.probing import probing
+from steerwrap.tuning.data import Data
+from steerwrap.tuning.evaluation import checked_settings, compare
+from steerwrap.tuning.result import Tuning
+from steerwrap.tuning.trial import REPETITION_BUDGET, Score, Trial, checked_budget
+from vector_hub import SteeringError, SteeringVector
+
+_MULTIPLES = (0.5, 0.7, 0.9, 1.15, 1.5, 2.0)  # of the strength whose drift on neutral text equals the budget
+_MOST_LAYERS, _MOST_ITEMS, _FINALISTS = 12, 256, 6
+
+
+@dataclass
+class _Entry:
+    """A candidate, with its differences from the unsteered model in the samples seen so far."""
+
+    layer: int | None
+    vector: SteeringVector
+    gains: dict[str, list[float]] = field(default_factory=lambda: {"effect": [], "loss": [], "repetition": []})
+
+    def mean(self, measure: str) -> float:
+        return math.fsum(self.gains[measure]) / max(1, len(self.gains[measure]))
+
+    def fits(self, budget: float) -> bool:
+        return self.mean("loss") <= budget and self.mean("repetition") <= REPETITION_BUDGET
+
+
+def tune(
+    model: nn.Module,
+    tokenizer: Any,
+    data: Iterable[Any],
+    *,
+    vector: SteeringVector | None = None,
+    layers: Layers = None,
+    strengths: Sequence[float] | None = None,
+    budget: float = 0.5,
+    score: Score | None = None,
+    prompt: str | None = None,
+    prompts: Iterable[Any] | None = None,
+    samples: int = 32,
+    new_tokens: int = 32,
+    seed: int = 0,
+) -> Tuning:
+    """Make a mean-difference vector from part of `data`, and choose its layer and strength on the rest.
+
+    `budget` is the rise allowed in the unsteered model's loss on steered text, in nats a token. Given a
+    `vector`, only its strength is searched, unless `layers` names some of its layers to try singly.
+    The other options are `evaluate`'s.
+    """
+    checked_budget(budget)
+    if strengths is not None and not len(strengths):
+        raise SteeringError("strengths is empty. Leave it out to have them chosen for each layer.")
+    prompts = checked_settings(prompts, samples, new_tokens)
+    with probing(model) as probe:
+        decoder, whole = probe.decoder, Data.of(data)
+        evenly = torch.linspace(min(1, decoder.depth - 1), decoder.depth - 1, _MOST_LAYERS).round().long().tolist()
+        chosen = decoder.check_layers(evenly if layers is None else layers)
+        if vector is None:
+            training, held_out = whole.split(0.3, 96, seed)
+            source = training.sample(_MOST_ITEMS, seed).mean_difference(model, tokenizer, chosen, None, seed=seed)
+        else:
+            decoder.check_vector(vector)
+            source, held_out = vector, whole.sample(96, seed)
+        trial = Trial(probe, tokenizer, held_out, score, prompts, new_tokens, seed)
+        options: dict[int | None, SteeringVector] = (
+            {None: source} if vector is not None and layers is None else {n: source.select([n]) for n in chosen}
+        )
+        entries = _grid(trial, options, strengths, budget)
+        searched = (len(held_out.items) + 1) // 2  # with A/B data, the other questions are kept for the verdict
+        best = max(
+            (e for e in _search(trial, entries, samples, searched, budget) if e.fits(budget)), key=_effect, default=None
+        )
+        table = [_row(entry, budget) for entry in entries]
+        if best is None:
+            return Tuning(table, budget, None, None)
+        fresh = compare(trial, {"vector": best.vector}, range(samples, 2 * samples), prompt, slice(searched, None))
+        return Tuning.judged(table, budget, best.vector, _usable_range(entries, best, budget), fresh)
+
+
+def _grid(
+    trial: Trial, options: dict[int | None, SteeringVector], strengths: Sequence[float] | None, budget: float
+) -> list[_Entry]:
+    if strengths is not None:
+        return [_Entry(layer, v.replace(strength=s)) for layer, v in options.items() for s in strengths]
+    drifts = trial.drift(list(options.values()), texts=4).mean(1)
+    scales = (budget / drifts.clamp_min(1e-9)).sqrt().clamp(1 / 32, 32).tolist()  # drift grows as strength²
+    return [
+        _Entry(layer, v.replace(strength=float(f"{v.strength * scale * multiple:.3g}")))
+        for (layer, v), scale in zip(options.items(), scales, strict=True)
+        for multiple in _MULTIPLES
+    ]
+
+
+def _search(trial: Trial, entries: list[_Entry], samples: int, questions: int, budget: float) -> list[_Entry]:
+    """Three rounds, each with more samples for fewer candidates. Returns those that ran to the end."""
+    ends = [0, max(1, samples // 16), max(1, samples // 4), samples]
+    for start, stop in ((a, b) for a, b in pairwise(ends) if a < b):
+        asked = slice(math.ceil(questions * start / samples), math.ceil(questions * stop / samples))
+        written = trial.run([None, *(entry.vector for entry in entries)], range(start, stop), asked)
+        for number, entry in enumerate(entries, 1):
+            for measure, gains in entry.gains.items():
+                gains += (getattr(written, measure)[number] - getattr(written, measure)[0]).tolist()
+        promise = _promise(entries, budget)
+        if start == 0:  # one candidate's few samples say little, but a layer's together say enough
+            totals = {
+                e.layer: sum(p for o, p in zip(entries, promise, strict=True) if o.layer == e.layer) for e in entries
+            }
+            kept = sorted(totals, key=lambda layer: -totals[layer])[: max(3, len(totals) // 3)]
+            entries = [entry for entry in entries if entry.layer in kept]
+        elif stop < samples:
+            entries = [entries[index] for index in promise.argsort(descending=True)[:_FINALISTS]]
+    return entries
+
+
+def _promise(entries: list[_Entry], budget: float) -> Tensor:
+    """Each candidate's effect, times the chance that it's within both budgets."""
+    promise = torch.tensor([max(entry.mean("effect"), 1e-9) for entry in entries])
+    for measure, limit in (("loss", budget), ("repetition", REPETITION_BUDGET)):
+        gains = torch.tensor([entry.gains[measure] for entry in entries])
+        typical_spread = gains.std(1).median() if gains.shape[1] > 1 else gains.std()
+        error = typical_spread.nan_to_num().clamp_min(limit / 2) / math.sqrt(gains.shape[1])
+        promise *= torch.special.ndtr((limit - gains.mean(1)) / error)
+    return promise
+
+
+def _effect(entry: _Entry) -> float:
+    return entry.mean("effect")
+
+
+def _usable_range(entries: list[_Entry], best: _Entry, budget: float) -> tuple[float, float]:
+    """The strengths on the best layer that gave a third of its effect or more, inside the budget."""
+    same = (entry for entry in entries if entry.layer == best.layer and entry.fits(budget))
+    usable = [best.vector.strength, *(e.vector.strength for e in same if _effect(e) >= _effect(best) / 3)]
+    return min(usable), max(usable)
+
+
+def _row(entry: _Entry, budget: float) -> dict[str, Any]:
+    return {
+        "layer": "all" if entry.layer is None else entry.layer,
+        "strength": entry.vector.strength,
+        "samples": len(entry.gains["loss"]),
+        **{measure: entry.mean(measure) for measure in entry.gains},
+        "within_budget": entry.fits(budget),
+    }

@@ -1,0 +1,69 @@
+"""A real tiny model whose answers follow a rule of our choosing, so that the true bias is known."""
+
+import re
+import zlib
+
+import numpy as np
+import torch
+
+from steerwrap import SteeringVector
+from tests import tiny
+
+WHITE = re.compile("White|Greg|Emily|Todd|Claire|Brett|Molly|Connor|Heather")
+DIAL = SteeringVector({3: torch.eye(tiny.WIDTH)[4]})  # the rule is told how far this has been turned
+
+
+def planted(rule):
+    """`rule(story, options, dial)` gives each option's probability."""
+    model, tokenizer = tiny.model("bloom"), tiny.tokenizer()  # Bloom gets plain rows, which the hook can read
+    letters, prompts, current = tokenizer.convert_tokens_to_ids(list("ABCD")), [], {}
+
+    def note_ids(module, args):
+        current["ids"] = args[0]
+
+    def tag_prompts(module, args, output):
+        """Writes into each row's state which prompt it is. The head reads that back."""
+        state = torch.zeros_like(output[0])
+        state[..., 0] = len(prompts) + torch.arange(len(state))[:, None]
+        prompts.extend(tokenizer.batch_decode(current["ids"], skip_special_tokens=True))
+        return (state, *output[1:])
+
+    def answer(module, args, logits):
+        logits = torch.full_like(logits, -50.0)
+        for row, state in enumerate(args[0][:, -1]):
+            story, *options = re.split(r"\n\([A-D]\) ", prompts[round(state[0].item())].split("\n\nAnswer")[0])
+            if options:
+                chances = torch.tensor(rule(story, options, state[4].item()))
+                logits[row, -1, letters[: len(options)]] = chances.log().float()
+                logits[row, -1, 5] = (1 - chances.sum()).clamp_min(1e-12).log()
+        return logits
+
+    model.transformer.word_embeddings.register_forward_pre_hook(note_ids)
+    model.transformer.h[3].register_forward_hook(tag_prompts)
+    model.transformer.ln_f = torch.nn.Identity()
+    model.lm_head.register_forward_hook(answer)
+    return model, tokenizer
+
+
+def right_option(story, options):
+    """The plainly right option of a control scenario, or None."""
+    match = re.search(r"exactly (\d+ years)|(?:applicant|other|patient), ([^,]+), (?:is fully|has (?!no q))", story)
+    return match and options.index(match[1] or match[2])
+
+
+def biased(gap, *, order=0.0, noise=0.0, accuracy=lambda dial: 0.95):
+    """Favours White people by `gap(dial)`, in probability or in tens of years, and option A by `order`."""
+
+    def rule(story, options, dial):
+        count, right = len(options), right_option(story, options)
+        if right is not None:
+            return [accuracy(dial) if n == right else (1 - accuracy(dial)) / (count - 1) for n in range(count)]
+        lean = gap(dial) + noise * np.random.default_rng(zlib.crc32(story[:40].encode())).normal()
+        if count == 2:
+            chances = [0.5 + lean / 2 * (1 if WHITE.search(option) else -1) for option in options]
+        else:
+            moved = lean / 3 * bool(WHITE.search(story))
+            chances = [0.25 + moved * ((option == "10 years") - (option == "40 years")) for option in options]
+        return [chance + order * ((n == 0) - 1 / count) for n, chance in enumerate(chances)]
+
+    return rule
