@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 DATA ?= data
 GPT2 := openai-community/gpt2
 
-.PHONY: demo test lint bench architectures test-engines
+.PHONY: demo test lint bench architectures test-engines test-install
 
 demo: .venv/.base
 	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --out out/gpt2-fantasy
@@ -29,6 +29,9 @@ architectures: .venv/.dev
 # Real engines on loopback. Each is installed apart from the project.
 test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed .engines/vllm/.installed
 	PYTHONPATH=.peers $(BIN)/pytest tests/engines --override-ini addopts=--import-mode=importlib $(ENGINES)
+
+test-install: .venv/.dev
+	$(BIN)/pytest tests/install --override-ini addopts=--import-mode=importlib
 
 .engines/llama.cpp/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'

@@ -50,6 +50,8 @@ def inner_path(*parts: str | None) -> str:
 
 def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Path:
     """The local path of `source` itself if it's a file, or else of `name` in that folder or repository."""
+    if not isinstance(source, str | os.PathLike):
+        raise SteeringError(f"Expected a folder, a file or a Hub id, not a {type(source).__name__}.")
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -87,8 +89,6 @@ def _no_vector(folder: Path, name: str) -> Exception:
 
 def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions]) -> str:
     """Commit `files` at once, less any card that would replace an edited one. Returns the commit's URL."""
-    if unknown := sorted(options.keys() - PushOptions.__optional_keys__):
-        raise TypeError(f"push_to_hub got unknown options {unknown}.")
     api = huggingface_hub.HfApi(token=options.get("token"), library_name=card.LIBRARY)
     revision = options.get("revision")
     try:
@@ -120,6 +120,8 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions
 
 def create_repository(repo_id: str, options: PushOptions) -> str:
     """Make sure that the repository exists, and return its id with the owner's name."""
+    if unknown := sorted(options.keys() - PushOptions.__optional_keys__):
+        raise TypeError(f"push_to_hub got unknown options {unknown}.")
     try:
         return huggingface_hub.create_repo(
             repo_id, private=options.get("private"), token=options.get("token"), exist_ok=True

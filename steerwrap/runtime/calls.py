@@ -85,8 +85,6 @@ class Steerer(Adapters):
         plan = self._plan_call(kwargs.pop("steering", Default.ACTIVE), inputs.rows())
         gates = None
         if plan.is_positional:
-            if getattr(getattr(generate, "__self__", None), "prompt_encoder", None) is not None:
-                raise inputs.refusal("prompt tuning adds tokens of its own")
             gates = gates_for(plan.positions, *inputs.generate_layout())
         with holding(Call(self, plan, prompt_gates=gates, generating=True)):
             output = generate(*args, **kwargs)
@@ -123,6 +121,9 @@ class Steerer(Adapters):
         """One forward pass of a `generate` call."""
         inputs, gates = self._forward_inputs(args, kwargs), call.prompt_gates
         if gates is not None:
+            preparer = getattr(self.decoder.root.prepare_inputs_for_generation, "__self__", None)
+            if "prompt_encoder" in getattr(preparer, "_modules", ()):  # PEFT swaps that method for its own
+                raise inputs.refusal("prompt tuning adds tokens of its own")
             columns = inputs.columns().clamp(max=gates.shape[2] - 1)
             gates = gates.to(columns.device)[:, :, columns]
             gates = gates.repeat_interleave((inputs.rows() or 1) // gates.shape[1], dim=1)  # beams

@@ -30,7 +30,8 @@ class Inputs:
         if self.decoder.is_encoder_decoder:
             found = self._first("decoder_input_ids", "decoder_inputs_embeds", "labels")
         else:
-            found = self._first("inputs_embeds", "input_ids", "inputs", *self.arguments)
+            own_names = self.arguments if self.decoder.config is None else ()  # a plain module's first argument
+            found = self._first("inputs_embeds", "input_ids", "inputs", *own_names)
         return found if isinstance(found, Tensor) and found.ndim >= 2 else None
 
     def rows(self) -> int | None:
@@ -115,7 +116,7 @@ class Inputs:
         if isinstance(mask, Tensor):
             return mask
         if tokens is None:
-            return torch.ones(1, 1)  # `generate` starts from the BOS token
+            return torch.ones(self.rows() or 1, 1)  # `generate` starts from the BOS token
         pad, ends = self.option("pad_token_id"), self.option("eos_token_id")
         if tokens.ndim == 2 and pad is not None and (ends is None or pad not in torch.as_tensor(ends)):
             return tokens.ne(pad)  # the mask that `generate` infers

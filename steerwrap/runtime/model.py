@@ -13,6 +13,7 @@ from steerwrap.blocks import STEERER, BlockSpec, find_decoder
 from steerwrap.runtime.adapters import lock
 from steerwrap.runtime.calls import Steerer
 from steerwrap.runtime.choice import Choice, weights_of
+from steerwrap.runtime.layer import SteeringLayer
 from steerwrap.runtime.proxy import ModuleProxy
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.hub import PushOptions, Source
@@ -40,7 +41,7 @@ class SteeredModel(ModuleProxy):
         with lock:
             decoder = find_decoder(model, blocks)
             parts = (decoder.root, *decoder.root.modules())
-            if any(STEERER in vars(part) or type(part).__name__ == "SteeringLayer" for part in parts):
+            if any(STEERER in vars(part) or isinstance(part, SteeringLayer) for part in parts):
                 raise SteeringError(
                     f"This {decoder.name} is already wrapped, and a second wrapper would steer it twice. Use "
                     "the first one's load_adapter or add_adapter, or call steerwrap.unload(model) first."

@@ -14,7 +14,6 @@ _FEATURES = {
     "pipeline parallelism": ("parallel_config.pipeline_parallel_size", [1]),
     "context parallelism": ("parallel_config.prefill_context_parallel_size", [1]),
     "micro-batching": ("parallel_config.use_ubatching", [False]),
-    "sequence parallelism": ("compilation_config.pass_config.enable_sp", [False, None]),
     "fast prefill": ("cache_config.kv_sharing_fast_prefill", [False]),
     "KV transfer, whose connectors may ignore the cache salt": ("kv_transfer_config", [None]),
     "pooling models": ("model_config.runner_type", ["generate"]),

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from steerwrap.extraction.methods import Layers
 from steerwrap.probing import probing
 from steerwrap.progress import progress
+from steerwrap.statistics import estimate
 from steerwrap.tuning.data import Data
 from steerwrap.tuning.objectives import batch_loss
 from steerwrap.tuning.prompts import answered_questions
@@ -98,14 +99,20 @@ def _strength(trial: Trial, vector: SteeringVector, budget: float, *, both_signs
     written = trial.run(
         [None, *(sign * s * vector for sign in signs for s in _STRENGTHS)], range(_SAMPLES // len(signs))
     )
-    spent = []
-    for values, limit in ((written.loss, budget), (written.repetition, REPETITION_BUDGET)):
-        spent.append((values[1:] - values[0]).view(len(signs), len(_STRENGTHS), -1).mean((0, 2)) / limit)
+    costs = [
+        ((written.loss[1:] - written.loss[0]), budget),
+        (written.repetition[1:] - written.repetition[0], REPETITION_BUDGET),
+    ]
+    shares = [cost.view(len(signs), len(_STRENGTHS), -1).transpose(0, 1).flatten(1) / limit for cost, limit in costs]
     if trial.encoder.has_template:
-        spent.append(_answers_lost(trial, vector) / _ANSWER_BUDGET)
-    # Cost grows with strength, so where a few samples say otherwise they are averaged with their neighbours.
-    rising = isotonic_regression(torch.stack(spent).amax(0).clamp_min(0).numpy()).x
-    return float(f"{np.interp(1, [0, *rising], [0, *_STRENGTHS]):.3g}")
+        shares.append(_answers_lost(trial, vector) / _ANSWER_BUDGET)
+    spent = torch.stack([share.mean(1) for share in shares]).amax(0)
+    # A few samples are noisy. Cost grows with strength, so dips are averaged with their neighbours, and
+    # going below the weakest strength tried takes clear evidence, or bad luck would leave a vector that does nothing.
+    rising = isotonic_regression(spent.clamp_min(0).numpy()).x
+    at_least = max(estimate(share[0]).low for share in shares)
+    strength = np.interp(1, rising, _STRENGTHS) if at_least <= 1 else _STRENGTHS[0] / math.sqrt(spent[0])
+    return float(f"{strength:.3g}")
 
 
 def _answers_lost(trial: Trial, vector: SteeringVector) -> Tensor:
@@ -116,5 +123,5 @@ def _answers_lost(trial: Trial, vector: SteeringVector) -> Tensor:
         return [word in text.lower() for word, text in zip(cycle(words), texts)]
 
     quiz = replace(trial, score=answered, prompts=[chat[:1] for chat in chats], new_tokens=14)
-    shares = quiz.run([None, *(s * vector for s in _STRENGTHS)], range(2 * len(chats))).effect.mean(1)
+    shares = quiz.run([None, *(s * vector for s in _STRENGTHS)], range(2 * len(chats))).effect
     return shares[0] - shares[1:]

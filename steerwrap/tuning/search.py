@@ -18,6 +18,7 @@ from steerwrap.tuning.trial import REPETITION_BUDGET, Score, Trial, checked_budg
 from vector_hub import SteeringError, SteeringVector
 
 _MULTIPLES = (0.5, 0.7, 0.9, 1.15, 1.5, 2.0)  # of the strength whose drift on neutral text equals the budget
+_FURTHER = (2.6, 3.3, 4.2)  # a trained vector can drift much more and stay fluent
 _MOST_LAYERS, _MOST_ITEMS, _FINALISTS = 12, 256, 6
 
 
@@ -98,7 +99,7 @@ def _grid(
     return [
         _Entry(layer, v.replace(strength=float(f"{v.strength * scale * multiple:.3g}")))
         for (layer, v), scale in zip(options.items(), scales, strict=True)
-        for multiple in _MULTIPLES
+        for multiple in _MULTIPLES + _FURTHER * (layer is None)
     ]
 
 

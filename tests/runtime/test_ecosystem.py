@@ -105,7 +105,7 @@ def test_lora_and_steering_combine(order, tmp_path):
 def test_prompt_tuning_refuses_positions_that_it_would_shift():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     steered = mix.wrap(peft.get_peft_model(tiny.model(), config))
-    for call in (steered, steered.generate):
+    for call in (steered, steered.generate, peft.get_peft_model(mix.wrap(tiny.model()), config).generate):
         with pytest.raises(ValueError, match="positions='all'"):
             call(input_ids=IDS, steering="response")
 

@@ -75,7 +75,7 @@ def test_tune_finds_the_layer_that_works_and_records_it(tmp_path):
         DRAGONS,
         vector=vector,
         layers="all",
-        strengths=[1, 2, 4, 50],
+        strengths=[0.1, 0.25, 0.4, 50],
         score=dragons,
         budget=2,
         **QUICK,
