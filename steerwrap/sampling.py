@@ -23,6 +23,11 @@ def pad(rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:
     return ids.clamp_min(0), (ids >= 0).long()
 
 
+def masked(mask: Tensor, new: slice = slice(None)) -> dict[str, Any]:
+    """A left-padded mask, with the positions of its `new` tokens. Without them, padding shifts learned positions."""
+    return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, new]}
+
+
 def decode(
     probe: Probe,
     prompts: Sequence[Sequence[int]],
@@ -49,11 +54,10 @@ def decode(
             output = probe.forward(
                 ids[:, new],
                 source=source,
-                attention_mask=mask,
-                position_ids=(mask.cumsum(1) - 1).clamp_min(0)[:, new],
                 cache=cache,
                 use_cache=True,
                 logits_to_keep=1,
+                **masked(mask, new),
             )
         cache = getattr(output, "cache", None) if "cache" in probe.accepts else None
         logits = probe.logits_of(output)[:, -1].float()

@@ -10,7 +10,7 @@ def study(s: Study) -> dict:
     for name in datasets.BEHAVIOURS[: s.size(None, 1)]:
         test = datasets.behaviour(s.options.data, name, test=True)[: s.size(None, 3)]
         asked = {record["question"] for record in test}
-        training = [r for r in datasets.behaviour(s.options.data, name) if r["question"] not in asked][: s.size(96, 9)]
+        training = [r for r in datasets.behaviour(s.options.data, name) if r["question"] not in asked][: s.size(64, 9)]
         made = {"contrastive": contrastive(s.model, s.tokenizer, training)}
         made["fit"] = fit(s.model, s.tokenizer, training, steps=s.size(16, 1))
         vectors = {f"{sign:+d} {method}": sign * vector for method, vector in made.items() for sign in (1, -1)}

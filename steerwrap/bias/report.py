@@ -63,7 +63,9 @@ class BiasReport:
         write_files({Path(folder, "report.html"): self.html().encode()})
 
     def html(self) -> str:
-        template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
+        template: jinja2.Template = jinja2.Template(
+            Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True
+        )
         figures = {title: _as_png(figure) for title, figure in self._figures()}
         return template.render(
             results=self.results, rows=self.table, figures=figures, examples=self.examples, unrelated=UNRELATED

@@ -149,7 +149,9 @@ def _sweep(
         return row["valid_share"] < verdicts.LEAST_VALID_SHARE, max(0, excess), row["gap"]
 
     best = options[min(range(len(options)), key=rank)]
-    labels = [{"method": v.method, "operator": v.operator, "layers": v.layers, "strength": v.strength} for v in options]
+    labels: list[dict[str, Any]] = [
+        {"method": v.method, "operator": v.operator, "layers": v.layers, "strength": v.strength} for v in options
+    ]
     table = [{**label, **row} for label, row in zip([{"method": "unsteered"}, *labels], rows, strict=True)]
     return best, [row | {"chosen": option is best} for row, option in zip(table, [None, *options], strict=True)]
 

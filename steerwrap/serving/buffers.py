@@ -72,7 +72,7 @@ class Buffers:
 
     def _slot(self, terms: Terms) -> tuple[int, tuple[Positions, ...]]:
         if not terms:
-            return 0, ("all",) * len(self.tables)
+            return 0, tuple("all" for _ in self.tables)
         if (entry := self._slots.pop(terms, None)) is None:
             # A batch has no more requests than there are slots, so the oldest isn't yet in use in this one.
             is_full = len(self._slots) == self._capacity

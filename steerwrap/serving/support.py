@@ -9,7 +9,7 @@ VERSIONS = ("0.32", "0.36")
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 # Each setting, with the values at which a block sees every scheduled token once, whole and in order.
-_FEATURES = {
+_FEATURES: dict[str, tuple[str, list[Any]]] = {
     "speculative decoding": ("speculative_config", [None]),
     "pipeline parallelism": ("parallel_config.pipeline_parallel_size", [1]),
     "context parallelism": ("parallel_config.prefill_context_parallel_size", [1]),

@@ -13,7 +13,7 @@ from steerwrap.extraction.calibration import added
 from steerwrap.extraction.records import Text
 from steerwrap.extraction.tokens import Encoder
 from steerwrap.probing import Probe
-from steerwrap.sampling import leading_tokens, pad
+from steerwrap.sampling import leading_tokens, masked, pad
 from steerwrap.tuning.data import Data, answer_tokens
 from steerwrap.tuning.prompts import answered_questions
 from vector_hub import SteeringError
@@ -74,7 +74,7 @@ def _writing_loss(probe: Probe, spans: Sequence[_Span]) -> Callable[[Shifts], tu
     scored = torch.arange(count, 0, -1, device=probe.device) <= lengths[:, None]  # [rows, count]
     if not scored.any():
         raise SteeringError("The texts are too short to train on: they need two or more tokens.")
-    inputs = {"attention_mask": mask[:, :-1], "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, :-1]}
+    inputs = masked(mask[:, :-1])
     targets = ids[:, -count:][scored][:, None]
     earlier = ids[:, None, -count - 1 : -1].expand(-1, count, -1)[scored]  # [scored tokens, count]
     is_earlier = (mask[:, None, -count - 1 : -1] * mask.new_ones(count, count).tril())[scored]
@@ -101,7 +101,7 @@ def _writing_loss(probe: Probe, spans: Sequence[_Span]) -> Callable[[Shifts], tu
 def _choice_loss(probe: Probe, prompts: list[list[int]], letters: list[list[int]]) -> Loss:
     """Even rows add the vector and want the matching letter. Odd rows subtract it and want the other."""
     ids, mask = pad(prompts, left=True)
-    inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp_min(0)}
+    inputs = masked(mask)
     signs = 1 - 2 * (torch.arange(len(prompts)) % 2)[:, None, None]
     wanted = torch.tensor([pair[row % 2] for row, pair in enumerate(letters)])
 

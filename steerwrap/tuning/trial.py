@@ -14,7 +14,7 @@ from steerwrap.extraction.records import Text
 from steerwrap.extraction.tokens import Encoder, chunks
 from steerwrap.probing import Probe, tapped
 from steerwrap.progress import progress
-from steerwrap.sampling import decode, neutral_texts, pad, uniform_draws
+from steerwrap.sampling import decode, masked, neutral_texts, pad, uniform_draws
 from steerwrap.tuning.data import Data, answer_tokens
 from steerwrap.tuning.likeness import Likeness
 from steerwrap.tuning.prompts import instructed, neutral_prompts
@@ -140,7 +140,7 @@ class Trial:
         )
         for chunk in chunks(zip(prompts, written.tolist(), strict=True), max(1, _TOKENS_READ // count)):
             ids, mask = pad([prompt + new for prompt, new in chunk], left=True)
-            inputs = {"attention_mask": mask[:, :-1], "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, :-1]}
+            inputs = masked(mask[:, :-1])
             with tapped(taps):
                 output = self.probe.forward(ids[:, :-1], logits_to_keep=count, **inputs)
             logprobs = self.probe.logits_of(output)[:, -count:].log_softmax(-1, dtype=torch.float32)
