@@ -94,8 +94,8 @@ class Decoder:
     def check_vector(self, vector: SteeringVector) -> None:
         if not isinstance(vector, SteeringVector):
             raise SteeringError(
-                f"Expected a SteeringVector, not {type(vector).__name__}. Folders and Hub ids go to "
-                "from_pretrained or load_adapter."
+                f"Expected a SteeringVector, not {type(vector).__name__}. A folder or Hub id loads with "
+                "from_pretrained, and several vectors are added one at a time, by name."
             )
         own = self.origin
         for field in ("model_type", "width", "depth"):

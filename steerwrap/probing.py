@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from steerwrap.blocks import BlockSpec, Decoder, UnsupportedModelError, find_decoder, hidden_of, placement, with_hidden
 from steerwrap.threads import this_thread_only, unsteered
+from vector_hub import SteeringError
 
 Tap = Callable[[Tensor], Tensor | None]  # sees a module's hidden state, and may return another
 
@@ -47,15 +48,21 @@ class Probe:
             raise UnsupportedModelError("Compiled blocks hide their activations. Use the model uncompiled here.")
 
     @cached_property
+    def _embeddings(self) -> nn.Module:
+        root: nn.Module = self.decoder.root
+        return root.get_input_embeddings() if hasattr(root, "get_input_embeddings") else root  # type: ignore[operator]
+
+    @cached_property
     def device(self) -> torch.device:
-        root = self.decoder.root
-        return placement(root.get_input_embeddings() if hasattr(root, "get_input_embeddings") else root)[0]
+        return placement(self._embeddings)[0]
 
     def forward(self, ids: Tensor, *, source: tuple[Tensor, Tensor] | None = None, **optional: Any) -> Any:
         """`optional` arguments are passed where the model takes them.
 
         An encoder-decoder's encoder reads `source`, its ids and mask, or else the same text as its decoder.
         """
+        if int(ids.max()) >= getattr(self._embeddings, "num_embeddings", torch.inf):
+            raise SteeringError(f"Token {int(ids.max())} is outside the model's vocabulary. Is this its tokenizer?")
         ids = ids.to(self.device)
         given = {"use_cache": False} | optional
         given = {name: v.to(self.device) if isinstance(v, Tensor) else v for name, v in given.items()}

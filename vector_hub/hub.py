@@ -16,7 +16,7 @@ from vector_hub.storage import VECTOR_FILE
 Source = str | os.PathLike[str]
 
 _TransferError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]  # of the Hub client's HTTP library
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".svec", ".npy", ".npz")
+FILE_SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".svec", ".npy", ".npz")
 _MISTAKES = {
     "adapter_config.json": "It holds a PEFT adapter, such as a LoRA: load that with PEFT.",
     "config.json": "It holds a model: load that with transformers.",
@@ -59,7 +59,7 @@ def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Pat
         if not (path / name).is_file():
             raise _no_vector((path / name).parent, Path(name).name)
         return path / name
-    if not isinstance(source, str) or not HUB_ID.fullmatch(source) or source.endswith(_FILE_SUFFIXES):
+    if not isinstance(source, str) or not HUB_ID.fullmatch(source) or source.endswith(FILE_SUFFIXES):
         raise FileNotFoundError(f"There is no file or folder {source}.")
     try:
         return Path(huggingface_hub.hf_hub_download(source, name, library_name=card.LIBRARY, **options))
@@ -127,7 +127,9 @@ def create_repository(repo_id: str, options: PushOptions) -> str:
             repo_id, private=options.get("private"), token=options.get("token"), exist_ok=True
         ).repo_id
     except _TransferError as error:
-        raise OSError(f"Can't push to {repo_id}. Check the token and the connection: {error}") from error
+        raise OSError(
+            f"Can't push to {repo_id}. Check the connection and the token (`hf auth login`): {error}"
+        ) from error
 
 
 def list_vectors(base_model: str, *, token: str | bool | None = None) -> list[str]:

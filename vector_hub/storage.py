@@ -91,7 +91,7 @@ def _check_header_size(prefix: bytes) -> None:
     if size > MAX_HEADER_BYTES:
         raise SteeringError(
             f"its header claims {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}: "
-            "it is damaged, too large or not safetensors."
+            "it is damaged, too large, a Git LFS pointer or not safetensors."
         )
 
 

@@ -96,6 +96,9 @@ class SteeringVector(VectorConfig):
     def __add__(self, other: SteeringVector) -> SteeringVector:
         return add_vectors([self, other]) if isinstance(other, SteeringVector) else NotImplemented
 
+    def __radd__(self, other: int) -> SteeringVector:
+        return self if other == 0 else NotImplemented  # where `sum` starts
+
     def __sub__(self, other: SteeringVector) -> SteeringVector:
         return self + -other if isinstance(other, SteeringVector) else NotImplemented
 
@@ -161,7 +164,7 @@ def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
     if not all(v.is_plain_add and v.positions == vectors[0].positions for v in vectors):
         raise SteeringError(
             "Only plain 'add' vectors (no other operator, no preserve_norm) with the same positions can be "
-            "summed. To apply these together, use set_adapter({name: weight, ...})."
+            "summed. To apply these together, give {name: weight, ...} to set_adapter or steering=."
         )
     origin = _shared_origin(vectors)
     total: dict[int, Tensor] = {}
@@ -186,8 +189,8 @@ def _shared_origin(vectors: Sequence[SteeringVector]) -> dict[str, Any]:
 
 def save_vectors(by_subfolder: Mapping[str, SteeringVector], folder: hub.Source) -> None:
     root = Path(folder).expanduser()
-    if root.is_file():
-        raise NotADirectoryError(f"{root} is a file. A vector is saved into a folder.")
+    if root.is_file() or (root.suffix in hub.FILE_SUFFIXES and not root.is_dir()):
+        raise NotADirectoryError(f"{root} names a file. A vector is saved into a folder; only to_gguf writes a file.")
     files = {root / name: content for name, content in vector_files(by_subfolder, repo_id=None).items()}
     cards = (path for path in files if path.name == card.CARD_FILE and path.exists())
     edited = {path for path in cards if not card.is_untouched(path.read_bytes())}

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerwrap.blocks import BlockSpec, Decoder
+from steerwrap.blocks import BlockSpec
 from steerwrap.extraction.batches import Packer
 from steerwrap.extraction.capture import WINDOW, Example, Sums, capture
 from steerwrap.extraction.processes import together
 from steerwrap.extraction.records import texts_in
 from steerwrap.extraction.tokens import Encoder, chunks
-from steerwrap.probing import probing
+from steerwrap.probing import Probe, probing
 from steerwrap.sampling import leading_tokens, neutral_texts
 from vector_hub import SteeringError
 
@@ -33,6 +33,7 @@ class Background:
     sampled: bool
     _texts: list[list[int]]  # the first few, to join end to end where a target is longer than they are
     _leading: list[int]
+    _signature: Tensor
     _joined: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     @classmethod
@@ -87,10 +88,19 @@ class Background:
         if len(sums.counts) < 2:
             raise SteeringError("The background is empty: it has no texts, or only blank or one-token ones.")
         leading = decoder.start_tokens + leading_tokens(encoder.tokenizer)
-        return cls(decoder.origin, layers, sums, texts is None, [row for row in kept if row], leading)
+        return cls(
+            decoder.origin,
+            layers,
+            sums,
+            texts is None,
+            [row for row in kept if row],
+            leading,
+            _signature(packer.probe, layers),
+        )
 
-    def check(self, decoder: Decoder, layers: list[int]) -> None:
-        if self.origin != decoder.origin:
+    def check(self, probe: Probe, layers: list[int]) -> None:
+        same = self.origin == probe.decoder.origin
+        if not same or (_signature(probe, self.layers) - self._signature).norm() > 0.1 * self._signature.norm():
             raise SteeringError("The background was computed on another model. Compute one for this model.")
         if missing := [layer for layer in layers if layer not in self.layers]:
             raise SteeringError(f"The background has no layer {missing[0]}: its layers are {self.layers}.")
@@ -121,3 +131,8 @@ class Background:
             sites = [packer.probe.decoder.blocks[layer] for layer in self.layers]
             self._joined = joined = capture(packer, examples, sites, by_position=True, total=count).totals / count
         return joined[:length]
+
+
+def _signature(probe: Probe, layers: list[int]) -> Tensor:
+    """One state, to tell apart models that have the same name or none. Rounding changes it far less."""
+    return probe.states(layers[:1], torch.tensor([[3, 4]]))[layers[0]][0, -1].float().cpu()

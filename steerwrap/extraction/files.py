@@ -1,6 +1,7 @@
 """Data sets as people keep them: txt, a folder of text files, JSON, JSON Lines, CSV, TSV and Parquet."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import charset_normalizer
 
 from steerwrap.extraction.records import Pair, Question, Text, cell, pairs_in, texts_in
-from steerwrap.extraction.tables import read_table
+from steerwrap.extraction.tables import names_known_columns, read_table
 from vector_hub import SteeringError
 from vector_hub.errors import require_extra
 from vector_hub.hub import Source
@@ -22,7 +23,7 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md")
 def read_texts(source: Source, *, column: str | None = None, encoding: str | None = None) -> list[Text]:
     """The texts or chats in a file or folder. A .txt file has one a line, and a folder one a file."""
     with _naming(source):
-        items = _read(Path(source).expanduser(), column, encoding)
+        items = _plain_spaces(_read(Path(source).expanduser(), column, encoding))
         if column is not None:
             items = [cell(item, column, number) for number, item in enumerate(items, 1)]
         texts = list(texts_in(items))
@@ -34,7 +35,7 @@ def read_texts(source: Source, *, column: str | None = None, encoding: str | Non
 def read_pairs(source: Source, *, encoding: str | None = None) -> list[Pair | Question]:
     """The pairs or A/B questions in a file. A .txt file has one pair a line, with a tab between."""
     with _naming(source):
-        items = _read(Path(source).expanduser(), None, encoding)
+        items = _plain_spaces(_read(Path(source).expanduser(), None, encoding))
         pairs = list(pairs_in(item.split("\t") if isinstance(item, str) else item for item in items))
         if not pairs:
             raise SteeringError("it is empty: it has no pairs.")
@@ -54,7 +55,9 @@ def read_string(path: Path, encoding: str | None = None) -> str:
         if western is None:
             raise SteeringError(f"{error}. Save it as UTF-8, or name its encoding with encoding=.") from error
         text = str(western)
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    fenced = re.fullmatch(r"\s*```\w*\n(.*)\n```\s*", text, re.DOTALL)  # as copied from a chat
+    return fenced[1] if fenced else text
 
 
 @contextmanager
@@ -76,7 +79,7 @@ def _read(path: Path, column: str | None, encoding: str | None) -> list[Any]:
         raise FileNotFoundError(f"There is no file or folder {path}.")
     match path.suffix.lower():
         case ".txt" | ".text" | ".md" | "":
-            return [line.strip() for line in read_string(path, encoding).split("\n") if line.strip()]
+            return _text_items(read_string(path, encoding), column)
         case ".json" | ".jsonl" | ".ndjson":
             return _json_items(read_string(path, encoding), is_lines=path.suffix.lower() != ".json")
         case ".csv" | ".tsv":
@@ -84,6 +87,22 @@ def _read(path: Path, column: str | None, encoding: str | None) -> list[Any]:
         case ".parquet":
             return _parquet_items(path)
     raise SteeringError("the known kinds of file are .txt, .json, .jsonl, .csv, .tsv and .parquet.")
+
+
+def _plain_spaces(value: Any) -> Any:
+    """Pasted text often has no-break spaces, which look the same and tokenise quite differently."""
+    if isinstance(value, dict):
+        return {name: _plain_spaces(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain_spaces(inner) for inner in value]
+    return value.replace("\xa0", " ") if isinstance(value, str) else value
+
+
+def _text_items(text: str, column: str | None) -> list[Any]:
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    # Spreadsheets save tab-separated tables as .txt.
+    is_table = bool(lines) and "\t" in lines[0] and (column or names_known_columns(lines[0].split("\t")))
+    return read_table(text, column) if is_table else lines
 
 
 def _json_items(text: str, *, is_lines: bool) -> list[Any]:

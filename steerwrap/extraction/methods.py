@@ -49,7 +49,7 @@ def mean_centred(
     with probing(model, blocks) as probe, together(model, distributed) as processes:
         chosen = _chosen_layers(probe.decoder, layers, read)
         if isinstance(background, Background):
-            background.check(probe.decoder, chosen)
+            background.check(probe, chosen)
         packer, encoder = (
             Packer(probe, batch_tokens, processes=processes),
             Encoder(tokenizer, probe.decoder, max_length),
@@ -127,6 +127,8 @@ def contrastive(
 def _chosen_layers(decoder: Decoder, layers: Layers, read: Read) -> list[int]:
     if read not in ("mean", "last"):
         raise SteeringError(f"read must be 'mean' or 'last', not {read!r}.")
+    if isinstance(layers, list) and layers and isinstance(layers[0], str):
+        raise SteeringError("layers holds strings. Two lists of texts are one argument: zip(positives, negatives).")
     return default_layers(decoder.depth) if layers is None else decoder.check_layers(layers)
 
 

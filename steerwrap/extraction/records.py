@@ -75,6 +75,8 @@ def text_column(records: Sequence[Mapping[str, Any]]) -> str:
     prose = [name for name in columns if _is_prose([record.get(name) for record in records])]
     for candidates in (columns, exact, named, prose):
         if len(candidates) == 1:
+            if prose and candidates[0] not in prose:  # its name says one thing, and the contents another
+                break
             return candidates[0]
     raise SteeringError(f"Can't tell which of the columns {columns} holds the text. Name it with column=.")
 
@@ -85,6 +87,8 @@ def folded(name: object) -> str:
 
 
 def _is_prose(values: list[Any]) -> bool:
+    if any(isinstance(value, list) and value and isinstance(value[0], Mapping) for value in values):
+        return True  # chats
     words = [len(value.split()) for value in values if isinstance(value, str)]
     return bool(words) and sum(words) >= 3 * len(words)
 

@@ -25,11 +25,13 @@ class _Header(NamedTuple):
 
 def read_table(text: str, column: str | None) -> list[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    known = [*map(set, (*PAIR_COLUMNS, QUESTION_COLUMNS)), *({name} for name in TEXT_COLUMNS)]
-    wanted = [{folded(column)}] if column else known
-    headers = [header for separator in _SEPARATORS if (header := _header(text, separator, wanted))]
+    headers = [header for separator in _SEPARATORS if (header := _header(text, separator, column))]
     if not headers:
-        raise SteeringError("no header row fits its rows. Start it with a row of column names, such as 'text'.")
+        first = text.strip().partition("\n")[0][:200]
+        raise SteeringError(
+            f"no header row {f'has a column {column!r}' if column else 'is clear'}. The first line is {first!r}. "
+            "Name the text's column with column=, or add a header such as 'text'."
+        )
     _, separator, start = max(headers, key=lambda header: header.rank)
     (_, names), *body = [(line, row) for line, row in _all_rows(text, separator) if line >= start]
     if repeated := [name for name, count in Counter(map(folded, names)).items() if name and count > 1]:
@@ -39,6 +41,11 @@ def read_table(text: str, column: str | None) -> list[dict[str, str]]:
             raise SteeringError(f"line {line} has more cells than the header. Quote texts that hold {separator!r}.")
     cells = (zip_longest(names, row, fillvalue="") for _, row in body if row != names)
     return [{name: value for name, value in row if name} for row in cells]
+
+
+def names_known_columns(row: list[str], column: str | None = None) -> bool:
+    known = [*map(set, (*PAIR_COLUMNS, QUESTION_COLUMNS)), *({name} for name in TEXT_COLUMNS)]
+    return any(names <= set(map(folded, row)) for names in ([{folded(column)}] if column else known))
 
 
 def _rows(text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
@@ -53,14 +60,14 @@ def _all_rows(text: str, separator: str) -> Rows:
     try:
         return list(_rows(text, separator, strict=True))
     except SteeringError:
-        if separator != "\t":
+        if separator not in ("\t", _ONE_COLUMN):
             raise
-        return list(_rows(text, separator, quoting=csv.QUOTE_NONE))  # many TSV files have no quoting at all
+        return list(_rows(text, separator, quoting=csv.QUOTE_NONE))  # such files often have no quoting at all
 
 
-def _header(text: str, separator: str, wanted: list[set[str]]) -> _Header | None:
+def _header(text: str, separator: str, column: str | None) -> _Header | None:
     rows = list(islice(_rows(text, separator), _ROWS_INSPECTED))
-    named = [(line, row) for line, row in rows if any(names <= set(map(folded, row)) for names in wanted)]
+    named = [(line, row) for line, row in rows if names_known_columns(row, column)]
     if named := [(line, row) for line, row in named if line == rows[0][0] or _is_names(row)]:
         # A title such as "Text" may stand above the header, so the fullest row wins.
         line, row = max(named, key=lambda found: sum(map(bool, found[1])))

@@ -104,6 +104,8 @@ class Steerer(Adapters):
 
     def _begin_forward(self, args: Arguments, kwargs: Keywords) -> Call:
         steering, prompt_lengths = kwargs.pop("steering", Default.ACTIVE), kwargs.pop("prompt_lengths", None)
+        if "adapter_names" in kwargs and not hasattr(self.decoder.root, "peft_config"):
+            raise SteeringError("adapter_names= chooses PEFT's adapters, and this model has none. Use steering=.")
         inputs = self._forward_inputs(args, kwargs)
         if not is_dynamo_compiling():
             plan = self._plan_call(steering, inputs.rows())

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, Unpack
 
@@ -17,6 +18,7 @@ from steerwrap.runtime.layer import SteeringLayer
 from steerwrap.runtime.proxy import ModuleProxy
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.hub import PushOptions, Source
+from vector_hub.storage import VECTOR_FILE
 from vector_hub.vector import LoadOptions, add_vectors, push_vectors, save_vectors
 
 DEFAULT = "default"
@@ -148,7 +150,13 @@ class SteeredModel(ModuleProxy):
                 return
         elif checkpoint:
             raise TypeError(f"{sorted(checkpoint)} apply to get_base_model().save_pretrained, not to adapters.")
-        save_vectors(self._by_subfolder(), folder)
+        vectors = self._by_subfolder()
+        if "" not in vectors and Path(folder, VECTOR_FILE).expanduser().exists():
+            raise SteeringError(
+                f"{folder} holds a default adapter that this model doesn't have, and that would load in place "
+                f"of these. Save to another folder, or delete its {VECTOR_FILE}."
+            )
+        save_vectors(vectors, folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> str:
         """Publish every adapter, laid out as `save_pretrained` does, in one commit. Returns its URL."""

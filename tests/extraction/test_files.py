@@ -29,6 +29,7 @@ FILES = [
     ("a.json", json.dumps({"id": [1, 2, 3], "text": TEXTS})),
     ("a.json", "\n".join(map(json.dumps, RECORDS))),
     ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+    ("a.json", "```json\n" + json.dumps([text.replace(" ", "\xa0") for text in TEXTS]) + "\n```\n"),
     ("a.csv", table(ROWS)),
     ("a.csv", "sep=;\n" + table(ROWS, delimiter=";")),
     ("a.csv", "My stories,\n,\n" + table(ROWS) + ",\n"),
@@ -36,6 +37,7 @@ FILES = [
     ("a.csv", "text\n" + "\n".join(TEXTS)),
     ("a.csv", table([["review"], *([text] for text in TEXTS)])),
     ("a.csv", table([["id", "kind", "review"], *([n, "story", text] for n, text in enumerate(TEXTS))])),
+    ("a.txt", table(ROWS, delimiter="\t")),
     ("a.tsv", table(ROWS, delimiter="\t")),
 ]
 
@@ -88,6 +90,7 @@ def test_chats_and_pairs(tmp_path):
     files = {
         "a.txt": "I love it\tI hate it\n",
         "a.csv": "Negative;Positive\nI hate it;I love it\n",
+        "b.txt": "Negative\tPositive\nI hate it\tI love it\n",
         "a.json": '[["I love it", "I hate it"]]',
         "a.jsonl": '{"prompt": "I", "chosen": "love it", "rejected": "hate it"}',
     }
@@ -113,6 +116,8 @@ def test_a_dataset_or_its_column_is_data():
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "quote"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.csv", "It was a dark night.\nIt was cold.\n", "header"),
+        ("a.csv", "sentence,stimulus\n0,The dragon burned it\n", "which of the columns"),
+        ("a.csv", "Timestamp,Write a story.\n1,The dragon burned it\n", "Write a story.*column="),
         ("a.xlsx", "PK", "kinds of file"),
         ("a.parquet", "not parquet", "Parquet"),
     ],

@@ -108,9 +108,11 @@ def test_a_background_is_computed_once_for_many_vectors(texts):
     )
     model.model.embed_tokens.register_forward_hook(lambda module, args, output: seen.append(len(output)))
     mean_centred(model, tokenizer, TEXTS[:1], background, [2])
-    assert seen == [1]
-    with pytest.raises(ValueError, match="another model"):
-        mean_centred(tiny.model("gpt2"), tokenizer, TEXTS, background)
+    assert seen == [1, 1]  # the check that it's the same model, and the one text
+    model.model.embed_tokens.weight.data.neg_()
+    for other in (model, tiny.model("gpt2")):
+        with pytest.raises(ValueError, match="another model"):
+            mean_centred(other, tokenizer, TEXTS, background)
 
 
 def test_sampling_is_seeded_and_everything_is_left_as_found():
@@ -190,6 +192,7 @@ def test_long_texts_are_cut_and_counted(caplog):
         (mean_centred, TEXTS, {"layers": []}, "non-empty"),
         (mean_centred, TEXTS, {"read": "first"}, "read must be"),
         (mean_centred, [[{"role": "user", "content": "Hi"}]], {}, "no chat template"),
+        (contrastive, TEXTS, {"layers": BACKGROUND}, "zip"),
         (contrastive, [], {}, "empty"),
         (contrastive, [("same", "same")], {}, "identical"),
         (contrastive, [("a", " ")], {}, "blank"),
@@ -204,6 +207,13 @@ def test_bad_data_gets_an_error_naming_the_cause(method, data, options, cause):
     with pytest.raises(ValueError, match=cause):
         method(model, tiny.tokenizer(), data, **options)
     assert not any(m._forward_hooks for m in model.modules())
+
+
+def test_another_models_tokenizer_is_named():
+    model = tiny.model()
+    model.resize_token_embeddings(50)
+    with pytest.raises(ValueError, match="its tokenizer"):
+        contrastive(model, tiny.tokenizer(), PAIRS, [1])
 
 
 def test_a_local_models_path_is_never_recorded(model_folder, monkeypatch):

@@ -59,7 +59,7 @@ def test_two_processes_share_the_rows_and_get_the_same_vector(tmp_path):
         assert_same(tmp_path / f"texts{rank}", mean_centred(model, tokenizer, TEXTS, [" ".join(TEXTS[:3])], [2]))
         assert_same(tmp_path / f"pairs{rank}", contrastive(model, tokenizer, PAIRS, [2]))
     rows, errors = zip(*(json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)), strict=True)
-    assert rows == (19 + 1, 18) and all("different data" in error for error in errors)
+    assert rows == (19 + 2, 18 + 1) and all("different data" in error for error in errors)
 
 
 def test_the_command_has_one_writer(tmp_path, model_folder):

@@ -129,3 +129,6 @@ def test_adapters_save_as_peft_lays_them_out(steered, tmp_path):
     assert_steers(loaded, (A, 1))
     loaded.load_adapter(tmp_path, "second", subfolder="b")
     assert dict(loaded.adapters) == {"default": A, "second": B}
+    steered.delete_adapter("default")
+    with pytest.raises(ValueError, match="would load in place"):
+        steered.save_pretrained(tmp_path)

@@ -124,6 +124,8 @@ def test_steering_is_never_silently_dropped():
     tiny.close(inner(IDS, steering="add").logits[0], reference.logits(tiny.model(), PROMPT, mix.terms("add")))
     with pytest.raises(ValueError, match="whole model"):
         inner.model(IDS, steering="add")
+    with pytest.raises(ValueError, match="Use steering="):
+        steered(IDS, adapter_names=["add"])
     steered.set_adapter("response")
     with pytest.raises(ValueError, match="whole model"):
         inner.model(IDS)

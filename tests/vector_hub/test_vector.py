@@ -27,7 +27,7 @@ def test_a_sum_steers_as_its_parts_do(a, b):
 
 
 def test_a_vector_minus_itself_is_the_base_model():
-    assert torch.equal(SteeredModel(tiny.model(), A - A)(IDS).logits, tiny.model()(IDS).logits)
+    assert torch.equal(SteeredModel(tiny.model(), sum([A, -A]))(IDS).logits, tiny.model()(IDS).logits)
 
 
 @pytest.mark.parametrize(
