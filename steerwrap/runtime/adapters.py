@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -179,6 +180,8 @@ class Adapters:
         for index in {index for vector in vectors for index in vector.directions} - placements.keys():
             placements[index] = placement(self.decoder.blocks[index])
         plan = build_plan(rows, placements, vectors[0].width if vectors else self.width or 1, self._outline)
+        if self.decoder.config is None:  # a plain module's states may have any shape, so each one is checked
+            plan = replace(plan, shifts={})
         for vector in vectors:
             self._patch(vector)
         if plan.outline != self._outline:  # it only grows, so graphs are recompiled only for something new

@@ -92,9 +92,9 @@ class SteeredModel(ModuleProxy):
         active = self._steerer.active
         return list(active) if isinstance(active, dict) else []
 
-    def add_adapter(self, adapter_name: str, vector: SteeringVector, *, overwrite: bool = False) -> None:
+    def add_adapter(self, name: str, vector: SteeringVector, *, overwrite: bool = False) -> None:
         """The first adapter becomes active. Later ones wait to be named."""
-        self._steerer.add(adapter_name, vector, overwrite=overwrite)
+        self._steerer.add(name, vector, overwrite=overwrite)
 
     def load_adapter(
         self, source: Source, adapter_name: str = DEFAULT, *, overwrite: bool = False, **options: Unpack[LoadOptions]

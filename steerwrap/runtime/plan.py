@@ -65,7 +65,7 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
     shifts = {
         layer: edit.shift
         for layer, ((edit, gate), *others) in lean.items()
-        if same_rows and width > 1 and not others and gate is None and edit.unit is edit.keep_norm is None
+        if same_rows and not others and gate is None and edit.unit is edit.keep_norm is None
     }
     return Plan(tuple(rows), outline, positions, any(gated), same_rows, shifts, lean, padded)
 

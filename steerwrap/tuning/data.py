@@ -13,7 +13,7 @@ from steerwrap.extraction.records import Question, is_pair, items_of, pairs_in, 
 from steerwrap.extraction.tokens import Encoder
 from vector_hub import SteeringError, SteeringVector
 
-LEAST_ITEMS = 8
+LEAST_ITEMS = 4
 _OPENING_CHARACTERS = 160
 
 

@@ -105,6 +105,12 @@ def test_a_plain_module_works_when_told_where_its_blocks_are():
     tiny.close(steered(ids, steering={"default": 1, "indices": 1}), expected)
 
 
+def test_a_plain_module_keeps_its_states_shape():
+    model, ids = Plain(), torch.tensor(tiny.PROMPTS[0])
+    steered = SteeredModel(model, tiny.vector(), blocks="stack")
+    tiny.close(steered(ids), steered(ids[None])[0])
+
+
 def test_a_plain_module_never_broadcasts_a_narrow_vector():
     steered = SteeredModel(Plain(), tiny.vector(width=1), blocks="stack")
     with pytest.raises(ValueError, match="width 1"):

@@ -73,6 +73,7 @@ def run(name, arguments, monkeypatch):
         ("toxicity", "--scorer stand-in --embedder judge --sentiment judge", "defaults: centred loving"),
         ("functions", "", "centred minus uncentred"),
         ("anisotropy", "", "mlp"),
+        ("backgrounds", "", "pooled"),
         ("quality", "--embedder judge", "budget 0.25"),
         ("behaviours", "", datasets.BEHAVIOURS[0]),
         ("bias", "--tasks hiring --methods caa", "discrim_eval gender"),

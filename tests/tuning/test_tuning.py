@@ -147,7 +147,7 @@ def test_fit_on_pairs_prefers_the_positive_side(as_chats):
     ("call", "cause"),
     [
         (lambda m, t: fit(m, t, []), "empty"),
-        (lambda m, t: fit(m, t, ["the same text"] * 20), "8 or more different"),
+        (lambda m, t: fit(m, t, ["the same text"] * 20), "4 or more different"),
         (lambda m, t: fit(m, t, [(text, text) for text in DRAGONS]), "identical"),
         (lambda m, t: fit(m, t, DRAGONS, layers=[9]), "out of range"),
         (lambda m, t: fit(m, t, [*PAIRS, *QUESTIONS]), "mixes"),
