@@ -81,7 +81,9 @@ class SteeringLayer(nn.Module):
         if gate is None and call.plan.is_uniform:
             edit = Edit._make([None if part is None else part[:1] for part in edit])
             return apply(edit, hidden.reshape(1, -1, width)).view(hidden.shape)
-        if call.shape is None or hidden.shape[:2] != call.shape or (gate is not None and call.gates is None):
+        # Some models put their streams first, which a batch of just the wrong size would hide.
+        lines_up = hidden.shape[:2] == call.shape and not (hidden.ndim == 4 and hidden.shape[1:3] == call.shape)
+        if call.shape is None or not lines_up or (gate is not None and call.gates is None):
             raise UnsupportedModelError(
                 f"{self.owner.name}'s blocks return {tuple(hidden.shape)}, which doesn't line up with the "
                 "input's rows and tokens. Only one choice for the whole call, with positions='all', can steer it."

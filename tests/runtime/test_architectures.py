@@ -111,6 +111,13 @@ def test_a_plain_module_keeps_its_states_shape():
     tiny.close(steered(ids), steered(ids[None])[0])
 
 
+def test_streams_are_never_mistaken_for_rows():
+    model = Plain()
+    model.embed.register_forward_hook(lambda module, args, output: output.expand(2, -1, -1, -1))
+    with pytest.raises(UnsupportedModelError, match="line up"):
+        SteeredModel(model, blocks="stack")(torch.ones(2, 2, dtype=torch.long), steering=[tiny.vector(), None])
+
+
 def test_a_plain_module_never_broadcasts_a_narrow_vector():
     steered = SteeredModel(Plain(), tiny.vector(width=1), blocks="stack")
     with pytest.raises(ValueError, match="width 1"):
