@@ -1,4 +1,4 @@
-"""Every public call and command on GPT-2, on a small input and one ten times larger, with peak memory (Linux)."""
+"""Public calls and commands on GPT-2, on a small input and one ten times larger, with peak memory (Linux)."""
 
 import csv
 import re
