@@ -83,15 +83,13 @@ def option_logprobs(
     packer = Packer(probe, share=not any(steering.plan.is_positional for steering in steerings))
     order: list[int] = []
     scores: list[Tensor] = []
-    replays: bool | None = None
+    replays = len(candidates) > 1 and _replay_is_exact(probe)
     with progress("Scoring", total=len(prompts) * len(candidates)) as bar:
         for batch in packer.batches(prompts):
             replay = _Replay(probe, batch)
-            all_taps = [steering.taps(*replay.layout()) for steering in steerings]
-            if replays is None:
-                replays = len(candidates) > 1 and _replay_is_exact(probe)
-            finals = []
-            for taps in all_taps:
+            layout, finals = replay.layout(), []
+            for steering in steerings:
+                taps = steering.taps(*layout)
                 finals.append(replay.from_first_steered(taps) if replays else replay.whole(taps))
                 bar.update(len(batch.paths))
             states = torch.cat(finals)
