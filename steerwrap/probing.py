@@ -66,6 +66,9 @@ class Probe:
         ids = ids.to(self.device)
         given = {"use_cache": False} | optional
         given = {name: v.to(self.device) if isinstance(v, Tensor) else v for name, v in given.items()}
+        if kept := given.get("logits_to_keep"):
+            # Indices copy the states. A strided slice makes a frozen head multiply row by row, ten times slower.
+            given["logits_to_keep"] = torch.arange(-min(kept, ids.shape[1]), 0, device="cpu")
         if self.decoder.is_encoder_decoder:
             mask = given.get("attention_mask")
             given |= {"decoder_input_ids": ids, "decoder_attention_mask": mask, "position_ids": None}

@@ -52,7 +52,7 @@ def capture(
     transform: Callable[[Tensor], Tensor] | None = None,
     total: int | None = None,
 ) -> Sums:
-    """Sum the outputs of the modules in `sites`, each `[tokens, width]` and first put through `transform`."""
+    """Sum the outputs of `sites`, given in running order, after `transform` of each `[tokens, width]`."""
     sums = Sums(torch.zeros(0, len(sites), 0, dtype=torch.float64), torch.zeros(0, dtype=torch.long))
 
     def add(site: int, cells: Tensor, slots: Tensor, weights: Tensor, hidden: Tensor) -> None:
@@ -69,13 +69,15 @@ def capture(
             sums.examples += len(window)
             fingerprint = zlib.crc32(repr(window).encode(), fingerprint) if processes.count > 1 else 0
             window = [example for example in window if example.start < len(example.tokens)]
-            for batch in packer.batches([example.tokens for example in window]):
+            start = min((example.start for example in window), default=0)
+            for batch in packer.batches_read_from(start, [example.tokens for example in window], sites[-1]):
                 cells, slots, weights = _readings(batch, window, by_position)
                 sums.grow(int(slots.max()) + 1, 0)
                 sums.counts += slots.bincount(minlength=len(sums.counts))
                 taps = {module: partial(add, site, cells, slots, weights) for site, module in enumerate(sites)}
                 if next(turns) % processes.count == processes.rank:
-                    packer.probe.read(taps, batch.ids, **batch.inputs)
+                    with packer.reading_only(cells, batch, sites[-1]):
+                        packer.probe.read(taps, batch.ids, **batch.inputs)
                 bar.update(len(batch.paths))
     if len(set(processes.gather((fingerprint, packer.budget, next(turns), len(sites))))) > 1:
         raise SteeringError(

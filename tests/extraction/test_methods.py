@@ -223,3 +223,26 @@ def test_a_local_models_path_is_never_recorded(model_folder, monkeypatch):
     for name in (str(model_folder), model_folder.name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         assert contrastive(model, tiny.tokenizer(), PAIRS, [1]).base_model is None
+
+
+def long_stemmed_pairs():
+    """Too many for one row, so that the rows share their first tokens through a cache."""
+    return [(f"{STEM} {text} yes", f"{STEM} {text} no") for text in tiny.SENTENCES[1:13]]
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_a_prefix_shared_across_rows_changes_no_vector(kind):
+    model, tokenizer, pairs = tiny.model(kind), tiny.tokenizer(), long_stemmed_pairs()
+    assert_equal(
+        contrastive(model, tokenizer, pairs, [0, 2], batch_tokens=140), last_reference(model, tokenizer, pairs)
+    )
+
+
+def test_a_prefix_shared_across_rows_runs_once_and_the_last_mlp_sees_only_what_is_read():
+    model, tokenizer, rows, widths = tiny.model(), tiny.tokenizer(), [], []
+    model.model.embed_tokens.register_forward_hook(lambda module, args, output: rows.extend(args[0].tolist()))
+    model.model.layers[2].mlp.up_proj.register_forward_hook(lambda module, args, output: widths.append(output.shape[1]))
+    contrastive(model, tokenizer, long_stemmed_pairs(), [2], batch_tokens=140)
+    stem = tokenizer(STEM).input_ids
+    assert sum(row[: len(stem)] == stem for row in rows) == 1
+    assert sum(widths[1:]) == 24  # after the stem's own pass, one token for each text

@@ -1,0 +1,50 @@
+"""Two ways to skip work that no reading depends on. `Packer` checks each on a model before it's used."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from steerwrap.probing import Probe, tapped
+from steerwrap.threads import this_thread_only
+
+
+class Stem(DynamicCache):
+    """The keys and values of the tokens that every row starts with. Passes read it, and add nothing to it."""
+
+    def __init__(self, probe: Probe, tokens: Sequence[int], last: nn.Module) -> None:
+        super().__init__()
+        self.length = 0
+        probe.read({last: lambda hidden: None}, torch.tensor([tokens]), cache=self, use_cache=True)
+        self.length = len(tokens)
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.length:
+            return super().update(keys, values, layer_idx, *args, **kwargs)
+        stem: Any = self.layers[layer_idx]
+        return _before(stem.keys, keys), _before(stem.values, values)
+
+
+def _before(stem: Tensor, rows: Tensor) -> Tensor:
+    return torch.cat([stem.expand(len(rows), -1, -1, -1), rows], 2)  # [rows, heads, tokens, width]
+
+
+@contextmanager
+def only_at(cells: Tensor, mlp: nn.Module) -> Iterator[None]:
+    """Run `mlp` on these tokens of the flattened batch, and give zeros for the rest."""
+    shapes = []
+
+    def narrow(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        shapes.append(args[0].shape[:2])
+        return args[0].flatten(0, 1)[None, cells.to(args[0].device)], *args[1:]
+
+    def widen(output: Tensor) -> Tensor:
+        whole = output.new_zeros(*shapes.pop(), output.shape[2])
+        whole.flatten(0, 1)[cells.to(output.device)] = output[0]
+        return whole
+
+    with mlp.register_forward_pre_hook(this_thread_only(narrow)), tapped({mlp: widen}):
+        yield
