@@ -25,5 +25,5 @@ def test_every_request_with_its_own_steering(race, report, tmp_path):
         offline(job, tmp_path / "plain", environment("V1", "", **IN_PROCESS)) as plain,
         offline(job, tmp_path / "ours", environment("V1", vectors, **IN_PROCESS)) as ours,
     ):
-        seconds = race({"plain": lambda: plain(batch()), "ours": lambda: ours(batch())}, rounds=15)
+        seconds = race({"plain": lambda: plain(batch()), "ours": lambda: ours(batch())}, rounds=40)
     assert report("% of plain vLLM's throughput", 100 * seconds["plain"] / seconds["ours"]) >= 97

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from steerwrap.blocks import hidden_of
 from steerwrap.runtime.arithmetic import Edit, apply
@@ -28,28 +29,32 @@ class Buffers:
     def __init__(self, catalogue: Catalogue, requests: int, tokens: int, placement: Placement) -> None:
         self.catalogue = catalogue
         device, dtype = placement
-        # For each stage, the parts of an edit, each [layers, slots, width or 1].
-        self.tables = [
-            [
-                part.new_zeros(len(part), requests + 1, part.shape[3], device=device, dtype=dtype if plain else None)
-                for part in edit
-                if part is not None
-            ]
-            for edit in self._tables(())
-            for plain in [edit.unit is None]
-        ]
+        self.tables: list[list[Tensor]] = []  # for each stage, the parts of an edit, each [layers, slots, width or 1]
+        for edit, _ in self._stages(()):
+            precision = dtype if edit.unit is None else None
+            sizes = [(part, (len(part), requests + 1, part.shape[3])) for part in edit if part is not None]
+            self.tables.append([part.new_zeros(size, device=device, dtype=precision) for part, size in sizes])
         self.token_slots = torch.zeros(len(self.tables), tokens, dtype=torch.long, device=device)
+        # Views made once, since in eager mode indexing costs as much as the addition.
+        self._by_layer = [
+            [
+                (slots, [table[index] for table in tables])
+                for slots, tables in zip(self.token_slots, self.tables, strict=True)
+            ]
+            for index in range(len(catalogue.layers))
+        ]
         self._capacity = requests
         self._slots: dict[Terms, tuple[int, tuple[Positions, ...]]] = {}  # least recently used first
+        self._filled: Any = None
 
     def after(self, index: int, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside the compiled graph. `index` is the block's place among the catalogue's layers."""
         output = block_forward(*args, **kwargs)
         hidden = hidden_of(output)
         residual = output[1] if isinstance(output, tuple) and len(output) > 1 else None  # the stream is their sum
-        for stage, tables in enumerate(self.tables):
-            slots = self.token_slots[stage, : hidden.shape[-2]]
-            edit = Edit(*[table[index].index_select(0, slots) for table in tables])
+        for token_slots, tables in self._by_layer[index]:
+            slots = token_slots[: hidden.shape[-2]]
+            edit = Edit(*[table.index_select(0, slots) for table in tables])
             if residual is None or edit.unit is None:
                 hidden = apply(edit, hidden)
             else:
@@ -60,10 +65,15 @@ class Buffers:
     def fill(self, requests: Sequence[Request], starts: Any, counts: Any) -> None:
         """Prepare a step in which request i runs `counts[i]` tokens, from position `starts[i]` on."""
         slots, kinds = zip(*(self._slot(request.terms) for request in requests), strict=True)
+        positional = {kind for stages in kinds for kind in stages} - {"all"}
+        layout = None if positional else (slots, list(counts))
+        if layout and layout == self._filled:  # as in most decoding steps
+            return
+        self._filled = layout
         counts = torch.tensor(counts, dtype=torch.long)
         owners = torch.repeat_interleave(counts)  # each token's request
         token_slots = torch.tensor(slots)[owners].repeat(len(self.tables), 1)
-        for kind in {kind for stages in kinds for kind in stages} - {"all"}:
+        for kind in positional:
             ranks = torch.arange(len(owners)) + (torch.tensor(starts) - counts.cumsum(0) + counts)[owners]
             lengths = torch.tensor([request.prompt_length for request in requests])[owners]
             has_kind = torch.tensor([[other == kind for other in stages] for stages in kinds])[owners].T
@@ -77,17 +87,18 @@ class Buffers:
             # A batch has no more requests than there are slots, so the oldest isn't yet in use in this one.
             is_full = len(self._slots) == self._capacity
             slot = self._slots.pop(next(iter(self._slots)))[0] if is_full else len(self._slots) + 1
-            for tables, edit in zip(self.tables, self._tables(terms), strict=True):
+            edits, kinds = zip(*self._stages(terms), strict=True)
+            for tables, edit in zip(self.tables, edits, strict=True):
                 for table, part in zip(tables, edit, strict=False):
-                    table[:, slot].copy_(torch.as_tensor(part)[:, 0, 0], non_blocking=True)
-            entry = slot, tuple(stage_positions(stage)[0] for stage in self._stages(terms)[0])
+                    table[:, slot].copy_(part[:, 0, 0], non_blocking=True)
+            entry = slot, kinds
         self._slots[terms] = entry
         return entry
 
-    def _stages(self, terms: Terms) -> tuple[list[Any], int]:
-        return stages_of([terms], self.catalogue.outline)
-
-    def _tables(self, terms: Terms) -> list[Edit]:
-        stages, general = self._stages(terms)
+    def _stages(self, terms: Terms) -> list[tuple[Edit, Positions]]:
+        stages, general = stages_of([terms], self.catalogue.outline)
         layers, width = self.catalogue.layers, self.catalogue.width
-        return [stage_tables(stage, layers, width, is_general=n < general) for n, stage in enumerate(stages)]
+        return [
+            (stage_tables(stage, layers, width, is_general=n < general), stage_positions(stage)[0])
+            for n, stage in enumerate(stages)
+        ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from steerwrap.runtime.choice import Terms, resolve
-from steerwrap.runtime.plan import Outline, build_plan
+from steerwrap.runtime.plan import Outline
 from steerwrap.runtime.positions import tokens_needed
 from steerwrap.serving import VARIABLE
 from vector_hub import SteeringError, SteeringVector, storage
@@ -35,6 +35,7 @@ class Catalogue:
             general_stages=min(MAX_VECTORS, sum(not vector.is_plain_add for vector in vectors)),
             add_stages=min(MAX_VECTORS, len({vector.positions for vector in vectors if vector.is_plain_add})),
         )
+        self._peaks = {vector: max(1.0, vector.directions.stacked().abs().max().item()) for vector in vectors}
         files = {name: hashlib.sha256(storage.encode(v, v.directions)).hexdigest() for name, v in self.vectors.items()}
         self.fingerprint = _digest(files)
 
@@ -45,15 +46,17 @@ class Catalogue:
         self, extra_args: Mapping[str, Any] | None, prompt_length: int, salt: str | None, dtype: torch.dtype
     ) -> str:
         """Check a request, and give the salt under which it may share cached blocks."""
-        terms = self.terms(extra_args)
+        asked = _weights(extra_args)
+        terms = resolve(asked, self.vectors)
         for vector, _ in terms:
             if prompt_length < tokens_needed(vector.positions):
                 raise SteeringError(f"positions {vector.positions} lie outside this {prompt_length}-token prompt.")
-        placements = dict.fromkeys(self.layers, (torch.device("cpu"), dtype))
-        plan = build_plan([terms], placements, self.width, Outline())  # refuses a weight that overflows
+        if sum(abs(scale) * self._peaks[vector] for vector, scale in terms) > torch.finfo(dtype).max / 2:
+            raise SteeringError(f"Strength times weight overflows {dtype}. Lower it.")
+        is_positional = any(vector.positions != "all" for vector, _ in terms)
         # Unsteered requests are salted too, or a client could pass a steered request's salt as its own.
-        weights = {name: float(weight) for name, weight in _weights(extra_args).items() if weight}
-        return _digest([salt, self.fingerprint, weights, prompt_length if plan.is_positional else None])
+        weights = {name: float(weight) for name, weight in asked.items() if weight}
+        return _digest([salt, self.fingerprint, weights, prompt_length if is_positional else None])
 
 
 def _weights(extra_args: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -121,9 +121,15 @@ def _follow_v2(runner: Any, buffers: Buffers) -> None:
 
 
 def _follow_v1(runner: Any, buffers: Buffers) -> None:
+    def request_of(state: Any) -> Request:
+        if _KEY not in vars(state):  # kept on the state, since a finished request's id may come again
+            vars(state)[_KEY] = _request(buffers.catalogue, state)
+        request: Request = vars(state)[_KEY]
+        return request
+
     def prepare_inputs(prepare: Callable[..., Any], scheduled: Any, counts: Any) -> Any:
         batch = runner.input_batch
-        running = [_request(buffers.catalogue, runner.requests[name]) for name in batch.req_ids]
+        running = [request_of(runner.requests[name]) for name in batch.req_ids]
         buffers.fill(running, batch.num_computed_tokens_cpu[: len(running)], counts)
         return prepare(scheduled, counts)
 

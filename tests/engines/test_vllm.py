@@ -68,7 +68,7 @@ def run_offline(setup, runner, folder, variables=IN_PROCESS, without_salt=False,
 @pytest.mark.parametrize("runner", ["V1", "V2"])
 def test_offline(served, kind, runner, tmp_path):
     report = run_offline(served(kind), runner, tmp_path)
-    assert report["tokens"] == served(kind).expected and report["cached"][0] > 0
+    assert report["tokens"] == served(kind).expected and report["cached"][0] > 0 and report["preempted"] > 0
 
 
 def test_it_goes_wrong_without_the_salt(served, tmp_path):

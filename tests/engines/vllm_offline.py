@@ -1,9 +1,8 @@
-"""Runs inside vLLM's own environment: reads a job, and writes each request's greedy tokens or timings."""
+"""Runs inside vLLM's own environment: reads a job, and writes each request's greedy tokens."""
 
 import json
 import os
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +19,10 @@ if __name__ == "__main__":
         from steerwrap.serving.catalogue import Catalogue
 
         Catalogue.admit = lambda *_: None
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    preempt, preempted = Scheduler._preempt_request, []
+    Scheduler._preempt_request = lambda *args, **kwargs: (preempted.append(1), preempt(*args, **kwargs))[1]
     llm = vllm.LLM(**job["engine"])
 
     def generate(requests):
@@ -28,9 +31,9 @@ if __name__ == "__main__":
         return llm.generate([{"prompt_token_ids": prompt} for prompt, _ in requests], params, use_tqdm=False)
 
     def report(requests):
-        start, outputs = time.perf_counter(), generate(requests)
+        outputs = generate(requests)
         tokens, cached = [list(o.outputs[0].token_ids) for o in outputs], [o.num_cached_tokens for o in outputs]
-        return {"seconds": time.perf_counter() - start, "tokens": tokens, "cached": cached}
+        return {"tokens": tokens, "cached": cached, "preempted": len(preempted)}
 
     # One line in and one line out for each batch, so that two engines can take turns.
     print("READY", flush=True)
