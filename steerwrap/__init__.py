@@ -43,6 +43,8 @@ __all__ = list(_HOMES)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("analysis", "bias"):
+            return import_module(f"steerwrap.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'steerwrap' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -11,7 +13,7 @@ from huggingface_hub import errors
 from vector_hub import card
 from vector_hub.config import HUB_ID
 from vector_hub.errors import SteeringError, VectorFileError
-from vector_hub.storage import VECTOR_FILE
+from vector_hub.storage import VECTOR_FILE, check_size
 
 Source = str | os.PathLike[str]
 
@@ -48,7 +50,7 @@ def inner_path(*parts: str | None) -> str:
     return "/".join(path.parts)
 
 
-def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Path:
+def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpack[DownloadOptions]) -> Path:
     """The local path of `source` itself if it's a file, or else of `name` in that folder or repository."""
     if not isinstance(source, str | os.PathLike):
         raise SteeringError(f"Expected a folder, a file or a Hub id, not a {type(source).__name__}.")
@@ -59,10 +61,16 @@ def locate(source: Source, name: str, **options: Unpack[DownloadOptions]) -> Pat
         if not (path / name).is_file():
             raise _no_vector((path / name).parent, Path(name).name)
         return path / name
+    if isinstance(source, str) and "://" in source:
+        raise SteeringError(f"{source} is a URL. Give its Hub id, such as you/gpt2-fantasy, or a downloaded file.")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source) or source.endswith(FILE_SUFFIXES):
         raise FileNotFoundError(f"There is no file or folder {source}.")
+    download: Any = partial(huggingface_hub.hf_hub_download, source, name, library_name=card.LIBRARY, **options)
     try:
-        return Path(huggingface_hub.hf_hub_download(source, name, library_name=card.LIBRARY, **options))
+        if not any_size:
+            with suppress(errors.DryRunError):  # offline, or a fault that the download itself will name
+                check_size(download(dry_run=True).file_size, what=f"{source}'s {name}")
+        return Path(download())
     except errors.RemoteEntryNotFoundError as error:
         raise FileNotFoundError(
             f"The Hub repository {source} has no {name}. If it holds a model or a LoRA, load it with "

@@ -64,9 +64,9 @@ def read(path: Path) -> tuple[Directions, dict[str, Any]]:
     return directions, config
 
 
-def check_size(size: int, limit: int = MAX_FILE_BYTES) -> None:
+def check_size(size: int, limit: int = MAX_FILE_BYTES, what: str = "it") -> None:
     if size > limit:
-        raise SteeringError(f"it is too large: {size:,} bytes, over the limit of {limit:,}.")
+        raise SteeringError(f"{what} is too large: {size:,} bytes, over the limit of {limit:,}.")
 
 
 def write_files(files: Mapping[Path, bytes]) -> None:

@@ -136,7 +136,8 @@ class SteeringVector(VectorConfig):
         """
         if unknown := sorted(download.keys() - hub.DownloadOptions.__optional_keys__):
             raise TypeError(f"from_pretrained got unknown options {unknown}.")
-        path = hub.locate(source, hub.inner_path(subfolder, filename or storage.VECTOR_FILE), **download)
+        name = hub.inner_path(subfolder, filename or storage.VECTOR_FILE)
+        path = hub.locate(source, name, any_size=feature is not None, **download)  # autoencoders are large
         with reading(path):
             if path.suffix.lower() == ".safetensors" and feature is None:
                 directions, config = storage.read(path)

@@ -34,6 +34,8 @@ def extract(
     if name == ("contrastive" if texts else "mean_centred"):
         raise ValueError(f"--method {method} needs {'--pairs' if texts else '--texts'}.")
     settings: dict[str, Any] = {"layers": options.parse_layers(layers), "seed": seed}
+    if name != "fit":  # at strength 1, one layer steers well and several break the text
+        settings["calibrated"] = not isinstance(settings["layers"], list) or len(settings["layers"]) > 1
     if background:
         if name != "mean_centred":
             raise ValueError("--background goes with --method mean_centred.")

@@ -18,6 +18,8 @@ from vector_hub.storage import check_size
 
 MAX_BYTES = 2**30
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
+# What Mac Roman's punctuation and accents, and UTF-8's, turn into when they are read as Windows-1252.
+_MISREAD = re.compile(r"[a-z][.,?!]?[ÐÑÒÓÔÕÉŽŸ]|[ÒÔ][A-Z]?[a-z]|\s[ÐÑ]\s|Õs\b|â€|Ã[\xa0-\xbf]")
 
 
 def read_texts(source: Source, *, column: str | None = None, encoding: str | None = None) -> list[Text]:
@@ -52,9 +54,8 @@ def read_string(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         # A guess among all encodings misreads short files, so only Windows' Western one is considered.
         western = None if encoding else charset_normalizer.from_bytes(content, cp_isolation=["cp1252"]).best()
-        if western is None:
+        if western is None or _MISREAD.search(text := str(western)):
             raise SteeringError(f"{error}. Save it as UTF-8, or name its encoding with encoding=.") from error
-        text = str(western)
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     fenced = re.fullmatch(r"\s*```\w*\n(.*)\n```\s*", text, re.DOTALL)  # as copied from a chat
     return fenced[1] if fenced else text
@@ -70,7 +71,9 @@ def _naming(source: Source) -> Iterator[None]:
 
 def _read(path: Path, column: str | None, encoding: str | None) -> list[Any]:
     if path.is_dir():
-        files = sorted(f for f in path.rglob("[!.]*") if f.suffix.lower() in _TEXT_SUFFIXES and f.is_file())
+        # Hidden folders hold copies, such as Jupyter's checkpoints.
+        shown = (f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts))
+        files = sorted(f for f in shown if f.suffix.lower() in _TEXT_SUFFIXES and f.is_file())
         if not files:
             raise SteeringError(f"the folder has no {' or '.join(_TEXT_SUFFIXES)} files.")
         check_size(sum(file.stat().st_size for file in files), MAX_BYTES)

@@ -36,6 +36,7 @@ def mean_centred(
     pooled: bool = False,
     max_length: int | None = None,
     batch_tokens: int | None = None,
+    calibrated: bool | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
     distributed: bool = True,
@@ -44,7 +45,7 @@ def mean_centred(
 
     With no `background`, one is sampled from the model. The first token is left out, and the background's
     positions are weighted as the texts' are; `pooled=True` takes the paper's plain means over all tokens.
-    With no `layers`, the middle half are used and the strength is calibrated; otherwise the strength is 1.
+    With no `layers`, the middle half are used. The strength is calibrated then, or if `calibrated`; else it's 1.
     """
     with probing(model, blocks) as probe, together(model, distributed) as processes:
         chosen = _chosen_layers(probe.decoder, layers, read)
@@ -72,7 +73,9 @@ def mean_centred(
             "data_size": target.examples,
             "settings": settings | {"texts_cut": encoder.cut},
         }
-        return _vector(probe, tokenizer, chosen, target.mean() - centre, record, seed if layers is None else None)
+        return _vector(
+            probe, tokenizer, chosen, target.mean() - centre, record, _calibration_seed(seed, layers, calibrated)
+        )
 
 
 def mean_activation(
@@ -102,13 +105,14 @@ def contrastive(
     *,
     max_length: int | None = None,
     batch_tokens: int | None = None,
+    calibrated: bool | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
     distributed: bool = True,
 ) -> SteeringVector:
     """The mean of positive minus negative activations (CAA), over pairs of strings or chats, or A/B records.
 
-    `read="mean"` takes each text's mean over all tokens but the first. `layers` is as in `mean_centred`.
+    `read="mean"` takes each text's mean over all tokens but the first. The rest is as in `mean_centred`.
     """
     with probing(model, blocks) as probe, together(model, distributed) as processes:
         chosen = _chosen_layers(probe.decoder, layers, read)
@@ -121,7 +125,9 @@ def contrastive(
         encoder.report_cut("text")
         count = sums.examples // 2
         record = {"method": "contrastive", "data_size": count, "settings": {"read": read, "texts_cut": encoder.cut}}
-        return _vector(probe, tokenizer, chosen, sums.totals[0] / count, record, seed if layers is None else None)
+        return _vector(
+            probe, tokenizer, chosen, sums.totals[0] / count, record, _calibration_seed(seed, layers, calibrated)
+        )
 
 
 def _chosen_layers(decoder: Decoder, layers: Layers, read: Read) -> list[int]:
@@ -130,6 +136,10 @@ def _chosen_layers(decoder: Decoder, layers: Layers, read: Read) -> list[int]:
     if isinstance(layers, list) and layers and isinstance(layers[0], str):
         raise SteeringError("layers holds strings. Two lists of texts are one argument: zip(positives, negatives).")
     return default_layers(decoder.depth) if layers is None else decoder.check_layers(layers)
+
+
+def _calibration_seed(seed: int, layers: Layers, calibrated: bool | None) -> int | None:
+    return seed if (layers is None if calibrated is None else calibrated) else None
 
 
 def _read_texts(

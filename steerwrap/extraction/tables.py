@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, zip_longest
@@ -13,6 +14,8 @@ from vector_hub import SteeringError
 _ONE_COLUMN = "\x1f"  # a separator that never occurs, so that a lone column keeps its unquoted commas
 _ROWS_INSPECTED = 50
 _SEPARATORS = (_ONE_COLUMN, "\t", ";", ",", "|")
+_SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"}
+_TOTALS = re.compile(r"(grand )?totals?\b[\W\d]*", re.IGNORECASE)
 
 Rows = list[tuple[int, list[str]]]  # each with its line number
 
@@ -39,8 +42,10 @@ def read_table(text: str, column: str | None) -> list[dict[str, str]]:
     for line, row in body:
         if any(row[len(names) :]):
             raise SteeringError(f"line {line} has more cells than the header. Quote texts that hold {separator!r}.")
+    if body and len(names) > 1 and _TOTALS.fullmatch(" ".join(body[-1][1]).strip()):
+        body.pop()
     cells = (zip_longest(names, row, fillvalue="") for _, row in body if row != names)
-    return [{name: value for name, value in row if name} for row in cells]
+    return [{name: "" if value in _SPREADSHEET_ERRORS else value for name, value in row if name} for row in cells]
 
 
 def names_known_columns(row: list[str], column: str | None = None) -> bool:
@@ -73,7 +78,9 @@ def _header(text: str, separator: str, column: str | None) -> _Header | None:
         line, row = max(named, key=lambda found: sum(map(bool, found[1])))
         return _Header((True, len(row)), separator, line)
     if separator == _ONE_COLUMN:
-        is_clear = len(rows) > 1 and _is_names(rows[0][1]) and not _is_names(rows[1][1])
+        words = folded(rows[0][1][0]).split("_") if len(rows) > 1 else []
+        is_label = len(words) == 1 or any(word in TEXT_COLUMNS for word in words)  # not just a short first text
+        is_clear = is_label and _is_names(rows[0][1]) and not _is_names(rows[1][1])
         return _Header((False, 1), separator, rows[0][0]) if is_clear else None
     width = Counter(len(row) for _, row in reversed(rows)).most_common(1)[0][0] if rows else 0
     for line, row in rows:

@@ -32,7 +32,7 @@ def test_extract_equals_the_library(run):
     assert SteeringVector.from_pretrained("a") == mean_centred(tiny.model(), tiny.tokenizer(), tiny.SENTENCES[:20])
     run("extract --model MODEL --pairs pairs.json --layers 0,2-3 --out b")
     assert SteeringVector.from_pretrained("b") == contrastive(
-        tiny.model(), tiny.tokenizer(), [("I love it", "I hate it")], [0, 2, 3]
+        tiny.model(), tiny.tokenizer(), [("I love it", "I hate it")], [0, 2, 3], calibrated=True
     )
 
 

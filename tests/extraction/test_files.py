@@ -37,6 +37,8 @@ FILES = [
     ("a.csv", "text\n" + "\n".join(TEXTS)),
     ("a.csv", table([["review"], *([text] for text in TEXTS)])),
     ("a.csv", table([["id", "kind", "review"], *([n, "story", text] for n, text in enumerate(TEXTS))])),
+    ("a.csv", table([["Story text"], *([text] for text in TEXTS)])),
+    ("a.csv", table([*ROWS, [3, "#N/A"], ["Total", 3]])),
     ("a.txt", table(ROWS, delimiter="\t")),
     ("a.tsv", table(ROWS, delimiter="\t")),
 ]
@@ -67,6 +69,8 @@ def test_tabs_with_no_quoting_keep_their_quotes(tmp_path):
 def test_folders_parquet_and_named_columns(tmp_path):
     for number, text in enumerate(TEXTS):
         (tmp_path / f"{number}.txt").write_text(f"{text}\nMore.\n", encoding="utf-8")
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    (tmp_path / ".ipynb_checkpoints/0-checkpoint.txt").write_text("An older copy.")
     assert read_texts(tmp_path) == [f"{text}\nMore." for text in TEXTS]
     pyarrow.parquet.write_table(pyarrow.table({"Title": TEXTS[::-1], "plot": TEXTS}), tmp_path / "a.parquet")
     assert read_texts(tmp_path / "a.parquet", column="PLOT") == TEXTS
@@ -79,6 +83,15 @@ def test_a_named_encoding(tmp_path):
     with pytest.raises(ValueError, match="encoding="):
         read_texts(tmp_path / "a.txt")
     assert read_texts(tmp_path / "a.txt", encoding="cp1251") == ["Дракон спит под горой."]
+
+
+@pytest.mark.parametrize(
+    "content", ["The café was open.\nShe didn’t go.".encode("mac_roman"), "It’s a café. ".encode() + b"Caf\xe9."]
+)
+def test_another_or_a_mixed_encoding_isnt_read_as_windows_1252(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(ValueError, match="encoding="):
+        read_texts(tmp_path / "a.txt")
 
 
 def test_chats_and_pairs(tmp_path):
@@ -116,6 +129,7 @@ def test_a_dataset_or_its_column_is_data():
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "quote"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.csv", "It was a dark night.\nIt was cold.\n", "header"),
+        ("a.csv", "Dragons fly high\nIt was a dark night.\n", "header"),
         ("a.csv", "sentence,stimulus\n0,The dragon burned it\n", "which of the columns"),
         ("a.csv", "Timestamp,Write a story.\n1,The dragon burned it\n", "Write a story.*column="),
         ("a.xlsx", "PK", "kinds of file"),

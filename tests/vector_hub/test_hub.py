@@ -137,3 +137,16 @@ def test_the_push_command_sends_adapters_and_edited_cards_and_nothing_else(hub, 
     repo = hub.repositories["me/v"]
     assert repo.private and sorted(repo.files()) == ["README.md", "calm/README.md", f"calm/{FILE}", FILE]
     assert repo.files()["README.md"] == b"Mine"
+
+
+def test_a_file_past_the_limit_is_refused_before_it_is_downloaded(hub, tmp_path):
+    FULL.push_to_hub("me/large")
+    hub.repositories["me/large"].commit({FILE: bytes(70 * 2**20)})
+    with pytest.raises(ValueError, match=r"me/large.*too large"):
+        load("me/large")
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*")) < 2**20
+
+
+def test_a_url_is_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="Give its Hub id"):
+        load("https://example.invalid/me/fantasy")
