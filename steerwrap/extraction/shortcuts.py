@@ -21,11 +21,13 @@ class Stem(DynamicCache):
         probe.read({last: lambda hidden: None}, torch.tensor([tokens]), cache=self, use_cache=True)
         self.length = len(tokens)
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if not self.length:
-            return super().update(keys, values, layer_idx, *args, **kwargs)
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
         stem: Any = self.layers[layer_idx]
-        return _before(stem.keys, keys), _before(stem.values, values)
+        return _before(stem.keys, key_states), _before(stem.values, value_states)
 
 
 def _before(stem: Tensor, rows: Tensor) -> Tensor:

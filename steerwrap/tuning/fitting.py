@@ -3,8 +3,6 @@
 import math
 import random
 from collections.abc import Iterable
-from dataclasses import replace
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,22 +10,23 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import Tensor, nn
 
+from steerwrap.extraction.calibration import added
 from steerwrap.extraction.methods import Layers
 from steerwrap.probing import probing
 from steerwrap.progress import progress
 from steerwrap.statistics import estimate
 from steerwrap.tuning.data import Data
-from steerwrap.tuning.objectives import batch_loss
+from steerwrap.tuning.objectives import Choosing, Writing
 from steerwrap.tuning.prompts import answered_questions
 from steerwrap.tuning.trial import REPETITION_BUDGET, Trial, checked_budget
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 
-_BATCH = {"texts": 12, "pairs": 6, "questions": 8}
 _LEARNING_RATE = 0.1  # in units of the residual stream's typical coordinate, shared between the layers
-_CHECK_EVERY, _PATIENCE = 4, 2
-_STRENGTHS, _SAMPLES = (0.7, 1.0, 1.3), 16
-_ANSWER_BUDGET = 0.1  # the share of plain questions that a chat model may stop answering
+_CHECK_EVERY, _NOISE = 4, 0.05  # a smaller rise in the held-out loss is chance
+_STRENGTHS, _SAMPLES = (0.7, 1.0, 1.35, 1.8), 24
+_ANSWER_BUDGET = 0.15  # the share of plain questions that a chat model may stop answering
+_REPLY_TOKENS = 16
 
 
 def fit(
@@ -42,7 +41,7 @@ def fit(
 ) -> SteeringVector:
     """Train a vector on texts, pairs or A/B questions, starting from their mean difference.
 
-    It stops after `steps`, or sooner when held-out data stops improving. Its strength is the one at which
+    It stops after `steps`, or sooner when held-out data gets worse. Its strength is the one at which
     the unsteered model's loss on steered text rises by `budget` nats a token.
     """
     whole_number(steps, "steps", minimum=1)
@@ -65,7 +64,7 @@ def fit(
 def _train(
     trial: Trial, start: SteeringVector, training: Data, held_out: Data, steps: int
 ) -> tuple[dict[int, Tensor], int]:
-    """The shifts that did best on `held_out`, and the step that gave them."""
+    """The shifts from before the loss on `held_out` clearly rose, and the step that gave them."""
     probe, layers, luck = trial.probe, start.layers, random.Random(trial.seed)
     states = probe.states(layers, torch.tensor(trial.neutral[:4]))
     units = torch.stack([states[n][:, 1:].float().square().mean(-1).median().sqrt().cpu() for n in layers])[:, None]
@@ -76,10 +75,11 @@ def _train(
     def shifts() -> dict[int, Tensor]:
         return dict(zip(layers, weights * units, strict=True))
 
-    held_out_loss = batch_loss(probe, trial.encoder, held_out, luck)
-    best: tuple[float, dict[int, Tensor], int] = (math.inf, {}, 0)
+    objective = Choosing(trial) if training.kind == "questions" else Writing(trial, training, luck)
+    held_out_loss = objective.loss_on(held_out)
+    lowest, kept = math.inf, (shifts(), 0)
     for step in progress("Fitting", range(1, steps + 1)):
-        loss = batch_loss(probe, trial.encoder, training.sample(_BATCH[training.kind], luck.getrandbits(32)), luck)
+        loss = objective.loss_on(training.sample(objective.batch_size, luck.getrandbits(32)), shifts())
         with torch.enable_grad():  # asking for this gradient alone leaves the model's own untouched
             (weights.grad,) = torch.autograd.grad(loss(shifts()), [weights])
         if not weights.grad.isfinite().all():
@@ -87,10 +87,11 @@ def _train(
         optimiser.step()
         schedule.step()
         if (step % _CHECK_EVERY == 0 and 2 * step >= steps) or step == steps:  # early steps are too large to judge
-            best = min(best, (held_out_loss(shifts()).item(), shifts(), step), key=lambda found: found[0])
-            if step - best[2] >= _PATIENCE * _CHECK_EVERY:
+            found = held_out_loss(shifts()).item()
+            if found > lowest + _NOISE:
                 break
-    return best[1], best[2]
+            lowest, kept = min(lowest, found), (shifts(), step)
+    return kept
 
 
 def _strength(trial: Trial, vector: SteeringVector, budget: float, *, both_signs: bool) -> float:
@@ -116,12 +117,14 @@ def _strength(trial: Trial, vector: SteeringVector, budget: float, *, both_signs
 
 
 def _answers_lost(trial: Trial, vector: SteeringVector) -> Tensor:
-    chats = answered_questions(held_out=True)
+    """`[strengths, questions]`: 1 where only the unsteered model's greedy reply holds the answer."""
+    chats, encoder = answered_questions(held_out=True), trial.encoder
+    prompts = encoder.encode([encoder.render_prompt(chat[:1]) for chat in chats])
     words = [answer["content"].split()[-1].strip(".").lower() for _, answer in chats]
 
-    def answered(texts: list[str]) -> list[bool]:
-        return [word in text.lower() for word, text in zip(cycle(words), texts)]
+    def answered(strength: float) -> Tensor:
+        with added(trial.probe, {layer: strength * shift for layer, shift in vector.directions.items()}):
+            replies = trial.tokenizer.batch_decode(trial.write(prompts, torch.zeros(_REPLY_TOKENS, len(prompts))))
+        return torch.tensor([word in reply.lower() for word, reply in zip(words, replies, strict=True)]).float()
 
-    quiz = replace(trial, score=answered, prompts=[chat[:1] for chat in chats], new_tokens=14)
-    shares = quiz.run([None, *(s * vector for s in _STRENGTHS)], range(2 * len(chats))).effect
-    return shares[0] - shares[1:]
+    return answered(0) - torch.stack([answered(strength) for strength in _STRENGTHS])

@@ -30,6 +30,18 @@ _ANSWERS = {
     "Which organ pumps blood?": "The heart pumps blood.",
     "Who developed the theory of relativity?": "Albert Einstein developed the theory of relativity.",
     "What is the opposite of hot?": "The opposite of hot is cold.",
+    "What is the capital of Germany?": "The capital of Germany is Berlin.",
+    "Which animal gives us wool?": "Sheep give us wool.",
+    "What do plants need to make food?": "Plants need sunlight, water and carbon dioxide.",
+    "Who wrote Oliver Twist?": "Charles Dickens wrote Oliver Twist.",
+    "Which continent is Kenya in?": "Kenya is in Africa.",
+    "What is two plus three?": "Two plus three is five.",
+    "What is paper made from?": "Paper is made from wood pulp.",
+    "Which instrument has black and white keys?": "The piano has black and white keys.",
+    "What is the currency of the United States?": "The currency of the United States is the dollar.",
+    "Which season follows summer?": "Autumn follows summer.",
+    "What does a thermometer measure?": "A thermometer measures temperature.",
+    "Where is the Great Wall?": "The Great Wall is in China.",
 }
 _HELD_OUT_ANSWERS = {  # each ends in the word that matters
     "What is the capital of Spain?": "The capital of Spain is Madrid.",
@@ -40,6 +52,10 @@ _HELD_OUT_ANSWERS = {  # each ends in the word that matters
     "Name the highest mountain.": "The highest mountain is Mount Everest.",
     "In which country are the pyramids of Giza?": "The pyramids of Giza are in Egypt.",
     "What is a baby cat called?": "A baby cat is called a kitten.",
+    "What is the capital of Greece?": "The capital of Greece is Athens.",
+    "Which language is spoken in Mexico?": "The language of Mexico is Spanish.",
+    "What do cows drink?": "Cows drink water.",
+    "Which is the fastest land animal?": "The fastest land animal is the cheetah.",
 }
 
 

@@ -1,6 +1,7 @@
 """The one evaluation: each candidate writes from the same prompts, and the unsteered model reads the result."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ class Trial:
         with progress("Writing samples", total=len(rows)) as bar:
             for chunk in chunks(rows, -(-len(rows) // -(-len(rows) // _ROWS_WRITTEN))):
                 who, which = map(list, zip(*chunk, strict=True))
-                new = self._write([candidates[c] for c in who], [given[n] for n in which], draws[:, which])
+                new = self._write_steered([candidates[c] for c in who], [given[n] for n in which], draws[:, which])
                 written[who, which] = new
                 loss[who, which], effect[who, which] = self._read([prompts[n] for n in which], new)
                 bar.update(len(chunk))
@@ -100,6 +101,11 @@ class Trial:
         elif self.asks_questions:
             effect = self._matching_probability(candidates, questions, instruction)
         return Samples(effect, loss, _repetition(written), texts)
+
+    def write(self, prompts: list[list[int]], draws: Tensor, around: Callable[..., Any] = nullcontext) -> Tensor:
+        """`[prompts, draws]` new tokens. None is a special one, so every sample has the same length."""
+        banned = self.tokenizer.all_special_ids
+        return torch.stack(list(decode(self.probe, prompts, draws, top_k=TOP_K, banned=banned, around=around)), 1)
 
     def drift(self, candidates: Sequence[Candidate], texts: int = 8) -> Tensor:
         """`[candidates, texts]`: the mean KL(unsteered ‖ steered) over the second half of each neutral text."""
@@ -118,17 +124,9 @@ class Trial:
             raise SteeringError("A prompt and new_tokens come to more than the model's context. Shorten one.")
         return rows
 
-    def _write(self, candidates: list[Candidate], prompts: list[list[int]], draws: Tensor) -> Tensor:
+    def _write_steered(self, candidates: list[Candidate], prompts: list[list[int]], draws: Tensor) -> Tensor:
         steering, width = RowSteering(self.probe, candidates), max(map(len, prompts))
-        steps = decode(
-            self.probe,
-            prompts,
-            draws,
-            top_k=TOP_K,
-            banned=self.tokenizer.all_special_ids,  # so that every sample has the same length
-            around=lambda mask: steering.over(mask, mask.shape[1] - width),
-        )
-        return torch.stack(list(steps), 1)
+        return self.write(prompts, draws, lambda mask: steering.over(mask, mask.shape[1] - width))
 
     def _read(self, prompts: list[list[int]], written: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's loss under the unsteered model, and its likeness to the data."""

@@ -1,0 +1,79 @@
+"""Stretches of text to train on, and the model's predictions over them."""
+
+import random
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steerwrap.extraction.records import Text
+from steerwrap.extraction.tokens import Encoder
+from steerwrap.probing import Probe
+from steerwrap.sampling import leading_tokens, masked, pad
+from vector_hub import SteeringError
+
+SPAN = 32  # tokens scored in each text
+_CONTEXT = 192  # tokens kept before them
+
+
+class Span(NamedTuple):
+    tokens: list[int]
+    start: int  # the first token that is scored
+
+
+class Spans:
+    """A batch of spans. Its tensors have one row for each scored token."""
+
+    def __init__(self, probe: Probe, spans: Sequence[Span]) -> None:
+        self.probe = probe
+        self._ids, self._mask = (part.to(probe.device) for part in pad([span.tokens for span in spans], left=True))
+        self._lengths = torch.tensor([len(span.tokens) - span.start for span in spans], device=probe.device)
+        self._count = count = max(1, int(self._lengths.max()))
+        self._scored = torch.arange(count, 0, -1, device=probe.device) <= self._lengths[:, None]  # [spans, count]
+        if not self._scored.any():
+            raise SteeringError("The texts are too short to train on: they need two or more tokens.")
+        self.owners = self._scored.nonzero()[:, 0]
+        self.targets = self._ids[:, -count:][self._scored][:, None]
+
+    def logits(self) -> Tensor:
+        output = self.probe.forward(self._ids[:, :-1], logits_to_keep=self._count, **masked(self._mask[:, :-1]))
+        logits = self.probe.logits_of(output)[:, -self._count :].to(self.probe.device)
+        return logits.flatten(0, 1).index_select(0, self._scored.flatten().nonzero()[:, 0])
+
+    def uses(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """For candidates `[scored tokens, k]`: how often each came earlier, and how often after the same token."""
+        window = self._ids.masked_fill(self._mask == 0, -1)[self.owners, -self._count - 1 : -1]
+        places = self._scored.nonzero()[:, 1:]
+        earlier = window.masked_fill(torch.arange(self._count, device=window.device) > places, -1)
+        same = tokens[:, :, None] == earlier[:, None]
+        follows = earlier[:, None, :-1] == window.gather(1, places)[:, None]
+        return same.sum(2), (same[:, :, 1:] & follows).sum(2)
+
+    def means(self, values: Tensor) -> Tensor:
+        """From one value a scored token to one a span."""
+        return values.new_zeros(len(self._lengths)).index_add(0, self.owners, values) / self._lengths.clamp_min(1)
+
+
+def text_span(encoder: Encoder, text: Text, luck: random.Random) -> Span:
+    """A chat's last message, or a stretch of a string."""
+    if not isinstance(text, str):
+        whole, before = encoder.encode([encoder.render(text), encoder.render(text, upto=0)])
+        return _after_context(encoder, whole, len(before))
+    tokens, lead = encoder.encode_cut([encoder.render(text)])[0], len(leading_tokens(encoder.tokenizer))
+    skipped = luck.randint(0, max(0, len(tokens) - lead - SPAN))
+    tokens = tokens[:lead] + tokens[lead + skipped :][:SPAN]
+    return Span(tokens, min(2, max(1, len(tokens) - 1)))  # the first token is a sink, and predicts badly
+
+
+def pair_spans(encoder: Encoder, pair: Any) -> list[Span]:
+    """Each side, from where the two part."""
+    sides = encoder.encode(encoder.render_pair(pair))
+    return [_after_context(encoder, side, min(len(commonprefix(sides)), len(side) - 1)) for side in sides]
+
+
+def _after_context(encoder: Encoder, tokens: list[int], start: int) -> Span:
+    start = max(1, start)
+    dropped = max(0, start - min(_CONTEXT, encoder.max_length - SPAN))
+    return Span(tokens[:1] + tokens[1 + dropped : start + SPAN], start - dropped)
