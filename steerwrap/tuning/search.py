@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from steerwrap.extraction.methods import Layers
+from steerwrap.extraction.tokens import chunks
 from steerwrap.probing import probing
 from steerwrap.tuning.data import Data
 from steerwrap.tuning.evaluation import checked_settings, compare
@@ -19,7 +19,8 @@ from vector_hub import SteeringError, SteeringVector
 
 _MULTIPLES = (0.5, 0.7, 0.9, 1.15, 1.5, 2.0)  # of the strength whose drift on neutral text equals the budget
 _FURTHER = (2.6, 3.3, 4.2)  # a trained vector can drift much more and stay fluent
-_MOST_LAYERS, _MOST_ITEMS, _FINALISTS = 12, 256, 6
+_MOST_LAYERS, _MOST_ITEMS = 12, 256
+_ROUNDS = ((1 / 32, 36), (1 / 8, 16), (1 / 4, 8), (1 / 2, 4))  # the share of samples seen, and the candidates kept
 
 
 @dataclass
@@ -79,9 +80,7 @@ def tune(
         )
         entries = _grid(trial, options, strengths, budget)
         searched = (len(held_out.items) + 1) // 2  # with A/B data, the other questions are kept for the verdict
-        best = max(
-            (e for e in _search(trial, entries, samples, searched, budget) if e.fits(budget)), key=_effect, default=None
-        )
+        best = _search(trial, entries, samples, searched, budget)
         table = [_row(entry, budget) for entry in entries]
         if best is None:
             return Tuning(table, budget, None, None)
@@ -103,25 +102,27 @@ def _grid(
     ]
 
 
-def _search(trial: Trial, entries: list[_Entry], samples: int, questions: int, budget: float) -> list[_Entry]:
-    """Three rounds, each with more samples for fewer candidates. Returns those that ran to the end."""
-    ends = [0, max(1, samples // 16), max(1, samples // 4), samples]
-    for start, stop in ((a, b) for a, b in pairwise(ends) if a < b):
-        asked = slice(math.ceil(questions * start / samples), math.ceil(questions * stop / samples))
-        written = trial.run([None, *(entry.vector for entry in entries)], range(start, stop), asked)
-        for number, entry in enumerate(entries, 1):
-            for measure, gains in entry.gains.items():
-                gains += (getattr(written, measure)[number] - getattr(written, measure)[0]).tolist()
-        promise = _promise(entries, budget)
-        if start == 0:  # one candidate's few samples say little, but a layer's together say enough
-            totals = {
-                e.layer: sum(p for o, p in zip(entries, promise, strict=True) if o.layer == e.layer) for e in entries
-            }
-            kept = sorted(totals, key=lambda layer: -totals[layer])[: max(3, len(totals) // 3)]
-            entries = [entry for entry in entries if entry.layer in kept]
-        elif stop < samples:
-            entries = [entries[index] for index in promise.argsort(descending=True)[:_FINALISTS]]
-    return entries
+def _search(trial: Trial, entries: list[_Entry], samples: int, questions: int, budget: float) -> _Entry | None:
+    """Rounds with more samples for fewer candidates. Gives the best that ran to the end inside the budget."""
+
+    def extend(entries: list[_Entry], share: float) -> list[_Entry]:
+        start, stop = len(entries[0].gains["loss"]), max(1, int(share * samples))
+        if start < stop:
+            asked = slice(math.ceil(questions * start / samples), math.ceil(questions * stop / samples))
+            written = trial.run([None, *(entry.vector for entry in entries)], range(start, stop), asked)
+            for number, entry in enumerate(entries, 1):
+                for measure, gains in entry.gains.items():
+                    gains += (getattr(written, measure)[number] - getattr(written, measure)[0]).tolist()
+        return entries
+
+    for share, kept in _ROUNDS:
+        promise = _promise(extend(entries, share), budget)
+        ranked = [entries[index] for index in promise.argsort(descending=True, stable=True)]
+        entries = ranked[:kept]
+    for finalists in chunks(ranked, len(entries)):  # the runners-up go on only if the first all fail
+        if fitting := [entry for entry in extend(finalists, 1) if entry.fits(budget)]:
+            return max(fitting, key=_effect)
+    return None
 
 
 def _promise(entries: list[_Entry], budget: float) -> Tensor:

@@ -121,6 +121,13 @@ def test_fit_learns_texts_and_leaves_the_model_as_found():
     )
 
 
+def test_fit_stops_when_held_out_data_gets_worse():
+    flipped = {"answer_matching_behavior": "(B)", "answer_not_matching_behavior": "(A)"}
+    contradictory = [question | flipped if n % 2 else question for n, question in enumerate(QUESTIONS)]
+    vector = fit(tiny.model(), tiny.tokenizer(), contradictory, steps=40)
+    assert 20 <= vector.settings["steps"] < 40
+
+
 def test_fit_on_questions_works_at_both_signs():
     model, tokenizer = tiny.model(), tiny.tokenizer(chat=True)
     vector = fit(model, tokenizer, QUESTIONS[:9], steps=12).replace(strength=1)
