@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from steerwrap.blocks import BlockSpec, Decoder, UnsupportedModelError, find_decoder, hidden_of, placement, with_hidden
+from steerwrap.products import fast_products
 from steerwrap.threads import this_thread_only, unsteered
 from vector_hub import SteeringError
 
@@ -74,7 +75,11 @@ class Probe:
             given |= {"decoder_input_ids": ids, "decoder_attention_mask": mask, "position_ids": None}
             ids, given["attention_mask"] = (part.to(self.device) for part in source) if source else (ids, mask)
         given = {name: value for name, value in given.items() if name in self.accepts and value is not None}
-        return self._forward(input_ids=ids, **given) if "input_ids" in self.accepts else self._forward(ids, **given)
+        with self.fast_products():
+            return self._forward(input_ids=ids, **given) if "input_ids" in self.accepts else self._forward(ids, **given)
+
+    def fast_products(self) -> AbstractContextManager[Any]:
+        return fast_products(*placement(self._embeddings), self.decoder.width or 0)
 
     def read(self, taps: Mapping[nn.Module, Tap], ids: Tensor, **optional: Any) -> None:
         """Run only until every tapped module has run."""

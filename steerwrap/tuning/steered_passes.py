@@ -146,7 +146,8 @@ class _Replay:
         for layer in range(first, len(self.blocks)):
             if layer > first:
                 args, kwargs, _ = self.calls[layer]
-                hidden = hidden_of(self.blocks[layer](hidden, *args[1:], **kwargs))
+                with self.probe.fast_products():
+                    hidden = hidden_of(self.blocks[layer](hidden, *args[1:], **kwargs))
             hidden = taps[layer](hidden) if layer in taps else hidden
         return torch.as_tensor(hidden).flatten(0, 1)[self.ends]
 
