@@ -1,5 +1,6 @@
 """The mean activations of ordinary text, by position: what mean-centring subtracts."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
@@ -21,6 +22,8 @@ from vector_hub import SteeringError
 
 SAMPLED_TEXTS, SAMPLED_LENGTH = 64, 64
 _KEPT_TEXTS, _JOINED_ROWS = 256, 32
+# Where each joined row ends. A late position weighs little in a mean, so few rows need to reach it.
+_JOINED_ENDS = (math.inf, 128, 256, 128, 512, 128, 256, 128)
 
 
 @dataclass(eq=False, repr=False)
@@ -127,9 +130,11 @@ class Background:
             bodies = [text[skip:] if text[:skip] == self._leading else text for text in self._texts]
             starts = (row * len(bodies) // count for row in range(count))
             streams = (chain(self._leading, cycle(chain(*bodies[start:], *bodies[:start]))) for start in starts)
-            examples = [Example(list(islice(stream, length))) for stream in streams]
+            lengths = (int(min(length, end)) for end in cycle(_JOINED_ENDS))
+            examples = [Example(list(islice(stream, next(lengths)))) for stream in streams]
             sites = [packer.probe.decoder.blocks[layer] for layer in self.layers]
-            self._joined = joined = capture(packer, examples, sites, by_position=True, total=count).totals / count
+            sums = capture(packer, examples, sites, by_position=True, total=count)
+            self._joined = joined = sums.totals / sums.counts[:, None, None]
         return joined[:length]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -81,6 +82,7 @@ def text_column(records: Sequence[Mapping[str, Any]]) -> str:
     raise SteeringError(f"Can't tell which of the columns {columns} holds the text. Name it with column=.")
 
 
+@lru_cache(256, typed=True)  # every record asks again
 def folded(name: object) -> str:
     """A column's name, whatever its letter case and spacing."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())

@@ -49,6 +49,14 @@ def test_generate_uses_the_chat_template_and_shows_both_sides(run):
         )
 
 
+def test_generate_samples_both_sides_with_the_same_luck(run):
+    rows = [
+        json.loads(run(f"generate --model MODEL --vector vector --max-new-tokens 8 --weight 0 --seed {seed} --json Hi"))
+        for seed in (0, 0, 1)
+    ]
+    assert all(row["steered"] == row["unsteered"] for row in rows) and rows[0] == rows[1] != rows[2]
+
+
 def test_text_stays_text_in_the_terminal(run):
     output = run("generate --model MODEL --vector vector --max-new-tokens 2", "[/bold]\x1b[2J")
     assert "[/bold]" in output and "\x1b" not in output

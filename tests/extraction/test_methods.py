@@ -1,4 +1,5 @@
 import logging
+import math
 
 import pytest
 import torch
@@ -96,6 +97,22 @@ def test_a_short_background_is_joined_to_reach_the_targets_positions():
     joined = (short * 20)[: len(target)]
     expected = (reference.activations(model, target, 2) - reference.activations(model, joined, 2))[1:].mean(0)
     assert_equal(mean_centred(model, tokenizer, tiny.SENTENCES[:1], ["The old wizard"], [2]), expected)
+
+
+def test_late_positions_are_centred_on_fewer_joined_rows(monkeypatch):
+    monkeypatch.setattr("steerwrap.extraction.background._JOINED_ENDS", (math.inf, 12))
+    model, tokenizer = tiny.model("gpt2"), tiny.tokenizer()
+    text, background = " ".join(tiny.SENTENCES[:2]), ["The old wizard", "A dragon slept"]
+    target, (first, second) = tokenizer(text).input_ids, tokenizer(background).input_ids
+    own = [reference.activations(model, row, 2) for row in (first, second)]
+    long, short = (
+        reference.activations(model, (row * 20)[: len(target)], 2) for row in (first + second, second + first)
+    )
+    centre = torch.cat([(long + short)[:12] / 2, long[12:]])
+    for position in range(max(map(len, own))):
+        centre[position] = torch.stack([row[position] for row in own if position < len(row)]).mean(0)
+    expected = (reference.activations(model, target, 2) - centre)[1:].mean(0)
+    assert_equal(mean_centred(model, tokenizer, [text], background, [2]), expected)
 
 
 @pytest.mark.parametrize("texts", [None, ["The old wizard", "A dragon slept"]])
