@@ -20,7 +20,7 @@ from vector_hub import SteeringError, SteeringVector
 _MULTIPLES = (0.5, 0.7, 0.9, 1.15, 1.5, 2.0)  # of the strength whose drift on neutral text equals the budget
 _FURTHER = (2.6, 3.3, 4.2)  # a trained vector can drift much more and stay fluent
 _MOST_LAYERS, _MOST_ITEMS = 12, 256
-_ROUNDS = ((1 / 32, 36), (1 / 8, 16), (1 / 4, 8), (1 / 2, 4))  # the share of samples seen, and the candidates kept
+_ROUNDS = ((1 / 16, 36), (1 / 8, 20), (1 / 4, 12), (1 / 2, 6))  # the share of samples seen, and the candidates kept
 
 
 @dataclass

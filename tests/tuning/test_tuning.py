@@ -81,7 +81,7 @@ def test_tune_finds_the_layer_that_works_and_records_it(tmp_path):
         **QUICK,
     )
     assert result.vector.layers == [3] and result.vector.strength < 50  # which only repeats itself
-    assert len(result.table) == 16 and sum(row["samples"] for row in result.table) < 16 * 16 * 0.6
+    assert len(result.table) == 16 and sum(row["samples"] for row in result.table) < 16 * 16 * 0.7
     low, high = result.vector.usable_range
     assert low <= result.vector.strength <= high and result.vector.scores["gain_low"] > 0
     result.vector.save_pretrained(tmp_path)
