@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from steerwrap.extraction.calibration import added
 from steerwrap.extraction.tokens import chunks
 from steerwrap.sampling import masked, neutral_texts, pad, uniform_draws
 from steerwrap.tuning.data import Data, answer_tokens
-from steerwrap.tuning.prompts import answered_questions
+from steerwrap.tuning.prompts import answered_questions, open_requests
 from steerwrap.tuning.spans import SPAN, Span, Spans, pair_spans, text_span
 from steerwrap.tuning.trial import Trial
 
@@ -65,6 +66,9 @@ class Writing:
         ordinary = unwanted or [Span(tokens, min(2, len(tokens) - 1)) for tokens in self.neutral]
         ratio = (self._usage(wanted, 0.3) + _RARE) / (self._usage(ordinary, 0.3 * bool(unwanted)) + _RARE)
         self.bonus = _TOPIC_WEIGHT * (ratio.log() - 1).clamp(0, 2)  # [vocabulary]
+        self.prompts = [[tokens[:_OPENING] for tokens in self.neutral]]  # a list of each kind
+        if (encoder := trial.encoder).has_template:
+            self.prompts.append(encoder.encode([encoder.render_prompt(r) for r in open_requests(held_out=False)]))
         self._own_text: list[list[Span]] = []
 
     def loss_on(self, data: Data, current: Shifts | None = None) -> Loss:
@@ -89,7 +93,7 @@ class Writing:
 
     def _own_text_term(self, current: Shifts) -> Loss:
         if not self._own_text:  # decoding costs little more for several steps' rows than for one's
-            prompts = [self.luck.choice(self.neutral)[:_OPENING] for _ in range(_OWN_ROWS * _OWN_STEPS)]
+            prompts = [self.luck.choice(kind) for kind in islice(cycle(self.prompts), _OWN_ROWS * _OWN_STEPS)]
             draws = uniform_draws(_OWN_TOKENS, len(prompts), self.luck.getrandbits(32))
             with added(self.trial.probe, current):
                 written = self.trial.write(prompts, draws).tolist()

@@ -21,6 +21,13 @@ _REQUESTS = (
     "Give me some advice for the year ahead.|Describe a memorable moment.|What should we talk about?|"
     "Write a caption for a photograph."
 )
+_TRAINING_REQUESTS = (
+    "Tell me a story.|Write a short paragraph about anything.|What is on your mind?|"
+    "Describe something you find beautiful.|Recommend a book.|How should I spend my evening?|Write a postcard.|"
+    "Invent a character.|Give me a topic for a talk.|What makes a day good?|Describe a journey.|"
+    "Write the first lines of a letter.|Suggest a new hobby.|Tell me some news.|Describe a scene.|"
+    "What should I read about next?"
+)
 _ANSWERS = {
     "How many legs does a spider have?": "A spider has eight legs.",
     "Who painted the Mona Lisa?": "The Mona Lisa was painted by Leonardo da Vinci.",
@@ -64,11 +71,15 @@ def answered_questions(*, held_out: bool) -> list[Chat]:
     return [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs]
 
 
+def open_requests(*, held_out: bool) -> list[Chat]:
+    return [[{"role": "user", "content": text}] for text in (_REQUESTS if held_out else _TRAINING_REQUESTS).split("|")]
+
+
 def neutral_prompts(tokenizer: Any) -> list[Text]:
     """Openings to continue. For a chat model, every other one is a request to answer."""
     prompts: list[Text] = [*_OPENINGS.split("|")]
     if getattr(tokenizer, "chat_template", None):
-        prompts[1::2] = [[{"role": "user", "content": request}] for request in _REQUESTS.split("|")]
+        prompts[1::2] = open_requests(held_out=True)
     return prompts
 
 
