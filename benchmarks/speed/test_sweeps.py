@@ -7,7 +7,8 @@ import torch
 
 from benchmarks import datasets
 from benchmarks.speed.conftest import GPT2, SMOL, load
-from benchmarks.studies.genres import GENRES, frequency, genre_stems
+from benchmarks.studies.genres import frequency
+from benchmarks.studies.topic_judges import typical_stems
 from steerwrap import SteeringVector, mean_centred, next_token_logprobs, tune
 from steerwrap.bias import measure_bias
 from steerwrap.bias.scenarios import Benchmark, prompts_for
@@ -44,9 +45,10 @@ def plain_trial(model, tokenizer, score, block, shift):
 
 def test_tune_against_a_loop_over_the_same_grid(race, report, data):
     model, tokenizer = load(GPT2)
-    stories = {genre: datasets.topic(data, genre) for genre in GENRES}
-    score = partial(frequency, words=genre_stems({genre: texts[20:] for genre, texts in stories.items()})["fantasy"])
-    vector = mean_centred(model, tokenizer, stories["fantasy"][:20], layers="all")
+    stories = datasets.topic(data, "fantasy")
+    web = [text[:1000] for text in datasets.load(data, "openwebtext/openwebtext.jsonl", "text")[:300]]
+    score = partial(frequency, words=typical_stems(stories[120:], web))
+    vector = mean_centred(model, tokenizer, stories[40:60], layers="all")
     trial, grid, tuned = partial(plain_trial, model, tokenizer, score), {}, []
 
     def loop():
@@ -56,16 +58,12 @@ def test_tune_against_a_loop_over_the_same_grid(race, report, data):
 
     def ours():
         settings = {"strengths": STRENGTHS, "budget": BUDGET, "samples": SAMPLES, "new_tokens": TOKENS}
-        tuned.append(
-            tune(model, tokenizer, stories["fantasy"][20:], vector=vector, layers="all", score=score, **settings)
-        )
+        tuned.append(tune(model, tokenizer, stories[:20], vector=vector, layers="all", score=score, **settings))
 
     seconds = race({"loop": loop, "ours": ours}, rounds=1, warm_up=False)
     best = max(effect for effect, loss, repetition in grid.values() if loss <= BUDGET and repetition <= 0.03)
-    chosen = max(
-        (r for r in tuned[0].table if r["samples"] == SAMPLES and r["within_budget"]), key=lambda r: r["effect"]
-    )
-    share = report("% of the grid's best effect", [100 * grid[chosen["layer"], chosen["strength"]][0] / best])
+    (layer,), strength = tuned[0].vector.layers, tuned[0].vector.strength
+    share = report("% of the grid's best effect", [100 * grid[layer, strength][0] / best])
     assert report("× a loop over the 12 × 6 grid", seconds["loop"] / seconds["ours"]) >= 5 and share >= 90
 
 

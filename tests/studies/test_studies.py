@@ -74,7 +74,7 @@ def run(name, arguments, monkeypatch):
         ("functions", "", "centred minus uncentred"),
         ("anisotropy", "", "mlp"),
         ("backgrounds", "", "pooled"),
-        ("quality", "--embedder judge", "budget 0.25"),
+        ("quality", "--embedder judge", "words, budget 0.25"),
         ("behaviours", "", datasets.BEHAVIOURS[0]),
         ("bias", "--tasks hiring --methods caa", "discrim_eval gender"),
     ],
