@@ -132,6 +132,8 @@ def test_a_dataset_or_its_column_is_data():
         ("a.csv", "Dragons fly high\nIt was a dark night.\n", "header"),
         ("a.csv", "sentence,stimulus\n0,The dragon burned it\n", "which of the columns"),
         ("a.csv", "Timestamp,Write a story.\n1,The dragon burned it\n", "Write a story.*column="),
+        ("a.csv", "id\n0\n1\n", "which of the columns"),
+        ("a.jsonl", '{"id": "7"}', "which of the columns"),
         ("a.xlsx", "PK", "kinds of file"),
         ("a.parquet", "not parquet", "Parquet"),
     ],
