@@ -95,7 +95,7 @@ class Decoder:
         if not isinstance(vector, SteeringVector):
             raise SteeringError(
                 f"Expected a SteeringVector, not {type(vector).__name__}. A folder or Hub id loads with "
-                "from_pretrained, and several vectors are added one at a time, by name."
+                "from_pretrained, and each of several vectors needs a name."
             )
         own = self.origin
         for field in ("model_type", "width", "depth"):

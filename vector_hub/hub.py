@@ -59,7 +59,7 @@ def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpa
         return path
     if path.is_dir():
         if not (path / name).is_file():
-            raise _no_vector((path / name).parent, Path(name).name)
+            raise _no_vector(path, name)
         return path / name
     if isinstance(source, str) and "://" in source:
         raise SteeringError(f"{source} is a URL. Give its Hub id, such as you/gpt2-fantasy, or a downloaded file.")
@@ -85,12 +85,18 @@ def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpa
         raise OSError(f"Downloading {source} failed: {error}") from error
 
 
+def subfolders_in(source: Source) -> list[str]:
+    """Those of a local folder that hold a vector. The folder itself is ""."""
+    folder = Path(source).expanduser()
+    return [""] * (folder / VECTOR_FILE).exists() + sorted(file.parent.name for file in folder.glob(f"*/{VECTOR_FILE}"))
+
+
 def _no_vector(folder: Path, name: str) -> Exception:
     problem = f"{folder} has no {name}."
-    if adapters := sorted(file.parent.name for file in folder.glob(f"*/{VECTOR_FILE}")):
+    if Path(name).name == VECTOR_FILE and (adapters := subfolders_in(folder)):
         return FileNotFoundError(f"{problem} Pass subfolder= one of {adapters}.")
     for marker, advice in _MISTAKES.items():
-        if (folder / marker).exists():
+        if (folder / name).with_name(marker).exists():
             return VectorFileError(f"{problem} {advice}")
     return FileNotFoundError(problem)
 

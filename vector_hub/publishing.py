@@ -4,16 +4,13 @@ from pathlib import Path
 from typing import Unpack
 
 from vector_hub import card, hub
-from vector_hub.storage import VECTOR_FILE
 from vector_hub.vector import SteeringVector, vector_files
 
 
 def push_folder(source: str, repo_id: str, **options: Unpack[hub.PushOptions]) -> str:
     """Push every adapter in `source`, with any card that was edited there, and no other file."""
     root = Path(source).expanduser()
-    names = [file.parent.name for file in sorted(root.glob(f"*/{VECTOR_FILE}"))]
-    if not names or (root / VECTOR_FILE).exists():
-        names.insert(0, "")
+    names = hub.subfolders_in(source) or [""]
     vectors = {name: SteeringVector.from_pretrained(source, subfolder=name) for name in names}
     repo_id = hub.create_repository(repo_id, options)
     files = vector_files(vectors, repo_id)

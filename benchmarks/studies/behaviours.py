@@ -3,6 +3,7 @@
 from benchmarks import datasets
 from benchmarks.studies.common import Study, run
 from steerwrap import contrastive, evaluate, fit
+from steerwrap.tuning.evaluation import random_like
 
 
 def study(s: Study) -> dict:
@@ -14,6 +15,7 @@ def study(s: Study) -> dict:
         made = {"contrastive": contrastive(s.model, s.tokenizer, training)}
         made["fit"] = fit(s.model, s.tokenizer, training, steps=s.size(16, 1))
         vectors = {f"{sign:+d} {method}": sign * vector for method, vector in made.items() for sign in (1, -1)}
+        vectors["random"] = random_like(made["contrastive"])
         result = evaluate(s.model, s.tokenizer, vectors, test, samples=s.size(8, 2), new_tokens=s.size(24, 3))
         plain = result["unsteered"]
         results[name] = {

@@ -11,6 +11,7 @@ from benchmarks.studies.topic_judges import JUDGES, TOPICS, UNSEEN, judges, sent
 from steerwrap import Background, evaluate, fit, mean_centred
 from steerwrap.plotting import new_figure
 from steerwrap.progress import progress
+from steerwrap.tuning.evaluation import random_like
 from steerwrap.tuning.trial import REPETITION_BUDGET
 
 LOSS, REPETITION = len(JUDGES), len(JUDGES) + 1  # the columns after the judges' effects
@@ -47,6 +48,7 @@ def at_budget(points: np.ndarray, judge: int, budget: float) -> np.ndarray:
 def measure(s: Study, vectors: dict, scores: list, **options) -> dict[str, np.ndarray]:
     """By name, `[samples, 4]`: each judge's effect, loss and repetition, over the unsteered model's."""
     sizes = {"samples": s.size(16, 2), "new_tokens": s.size(32, 4)}
+    vectors = vectors | {"random": random_like(next(iter(vectors.values())), options["seed"])}
     values = {
         name: np.column_stack([o.values["effect"], scores[1](o.texts), o.values["loss"], o.values["repetition"]])
         for name, o in evaluate(s.model, s.tokenizer, vectors, score=scores[0], **sizes, **options).items()

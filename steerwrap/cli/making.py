@@ -20,6 +20,8 @@ def extract(
     layers: options.Layers = None,
     background: Annotated[Path | None, Option(help="Ordinary texts to centre on. By default, sampled.")] = None,
     read: Annotated[Literal["mean", "last"] | None, Option(help="Which tokens of each text to read.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="The most training steps of fit. By default 24.")] = None,
+    budget: Annotated[float | None, Option(help="The loss that fit may add, in nats a token. By default 0.25.")] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
     device: options.Device = None,
@@ -36,14 +38,16 @@ def extract(
     settings: dict[str, Any] = {"layers": options.parse_layers(layers), "seed": seed}
     if name != "fit":  # at strength 1, one layer steers well and several break the text
         settings["calibrated"] = not isinstance(settings["layers"], list) or len(settings["layers"]) > 1
-    if background:
-        if name != "mean_centred":
-            raise ValueError("--background goes with --method mean_centred.")
-        settings["background"] = steerwrap.read_texts(background, encoding=encoding)
-    if read:
-        if name == "fit":
-            raise ValueError("--read goes with --method mean_centred or contrastive.")
-        settings["read"] = read
+    for option, value, methods in (
+        ("background", background and steerwrap.read_texts(background, encoding=encoding), ["mean_centred"]),
+        ("read", read, ["mean_centred", "contrastive"]),
+        ("steps", steps, ["fit"]),
+        ("budget", budget, ["fit"]),
+    ):
+        if value is not None:
+            if name not in methods:
+                raise ValueError(f"--{option} goes with --method {' or '.join(methods)}.")
+            settings[option] = value
     options.check_out(out)
     with options.launched() as is_writer:
         vector = getattr(steerwrap, name)(*options.load_model(model, device, dtype), data, **settings)
@@ -58,6 +62,7 @@ def tune(
     texts: options.Texts = None,
     pairs: options.Pairs = None,
     vector: Annotated[str | None, Option(help="Tune this vector, and make no new one.")] = None,
+    subfolder: options.Subfolder = None,
     layers: options.Layers = None,
     budget: Annotated[float, Option(help="The loss that steering may add, in nats a token.")] = 0.5,
     prompt: Annotated[str | None, Option(help="An instruction to compare steering with.")] = None,
@@ -75,7 +80,9 @@ def tune(
     from vector_hub.errors import require_extra
 
     data, chosen = options.load_data(texts, pairs, column, encoding), options.parse_layers(layers)
-    given = steerwrap.SteeringVector.from_pretrained(vector) if vector else None
+    if subfolder and not vector:
+        raise ValueError("--subfolder goes with --vector.")
+    given = steerwrap.SteeringVector.from_pretrained(vector, subfolder=subfolder) if vector else None
     options.check_out(out)
     if plot:
         require_extra("matplotlib", "plot")

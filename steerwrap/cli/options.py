@@ -10,6 +10,7 @@ from typer import Option
 
 Model = Annotated[str, Option(help="A Hub id or a folder.")]
 Vector = Annotated[str, Option(help="A folder, a Hub id or a vector file.")]
+Subfolder = Annotated[str | None, Option(help="Which adapter, in a folder or repository of several.")]
 Out = Annotated[Path, Option(help="The folder to save into.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1, or auto to split the model. By default, the best.")]
 Dtype = Annotated[
@@ -75,6 +76,13 @@ def load_data(texts: Path | None, pairs: Path | None, column: str | None, encodi
     if column:
         raise ValueError("--column goes with --texts.")
     return read_pairs(pairs, encoding=encoding)
+
+
+def mention_other_adapters(source: str, subfolder: str | None) -> None:
+    from vector_hub.hub import subfolders_in
+
+    if subfolder is None and (others := subfolders_in(source)[1:]):
+        print(f"{source} also holds {others}. Choose one with --subfolder.")
 
 
 def check_out(folder: Path) -> None:

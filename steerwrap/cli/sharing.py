@@ -18,7 +18,7 @@ def convert(
     depth: options.Depth = None,
     feature: options.Feature = None,
     layers: options.Layers = None,
-    subfolder: Annotated[str | None, Option(help="Which adapter of several.")] = None,
+    subfolder: options.Subfolder = None,
     filename: Annotated[str | None, Option(help="Which file of a Hub repository.")] = None,
 ) -> None:
     """Convert another tool's file to a vector, or a vector to GGUF or a LoRA."""
@@ -40,6 +40,7 @@ def convert(
     else:
         vector.save_pretrained(out)
     print(f"Saved {out}: layers {vector.layers}.")
+    options.mention_other_adapters(source, subfolder)
 
 
 def push(

@@ -13,6 +13,7 @@ def generate(
     prompts: Annotated[list[str], Argument(help="One or more prompts.")],
     model: options.Model,
     vector: options.Vector,
+    subfolder: options.Subfolder = None,
     weight: Annotated[float, Option(help="Multiplies the vector's own strength.")] = 1.0,
     max_new_tokens: Annotated[int, Option(min=1)] = 60,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.8,
@@ -30,7 +31,7 @@ def generate(
     if not all(prompt.strip() for prompt in prompts):
         raise ValueError("A prompt is empty. Give the model some words to continue.")
     base, tokenizer = options.load_model(model, device, dtype)
-    steered = SteeredModel.from_pretrained(base, vector)
+    steered = SteeredModel.from_pretrained(base, vector, subfolder=subfolder)
     rows = []
     for prompt in prompts:
         if chat and tokenizer.chat_template:
@@ -47,6 +48,7 @@ def generate(
 
 def inspect(
     vector: options.Vector,
+    subfolder: options.Subfolder = None,
     model: Annotated[str | None, Option(help="Adds the vector's relative size and logit lens.")] = None,
     text: Annotated[str | None, Option(help="A text to colour by how each token lies along the vector.")] = None,
     plots: Annotated[Path | None, Option(help="A folder to save the plots in.")] = None,
@@ -67,7 +69,7 @@ def inspect(
         raise ValueError("--text needs --model.")
     loaded = options.load_model(model, device, dtype) if model else None
     depth = depth or (loaded and find_decoder(loaded[0]).depth)
-    found = SteeringVector.from_pretrained(vector, layer=layer, depth=depth, feature=feature)
+    found = SteeringVector.from_pretrained(vector, subfolder=subfolder, layer=layer, depth=depth, feature=feature)
     results: dict[str, Any] = {"dimensions": analysis.strongest_dimensions(found, top=4)}
     rows: dict[int, dict[str, Any]] = {n: {"layer": n, "norm": v.norm().item()} for n, v in found.directions.items()}
     if loaded:
@@ -81,6 +83,7 @@ def inspect(
             }
     print_table([{"field": name, "value": v} for name, v in found.config_dict().items() if v not in (None, {})])
     print_table(list(rows.values()))
+    options.mention_other_adapters(vector, subfolder)
     if loaded and text:
         results["tokens"] = analysis.token_scores(*loaded, found, text)
         rich.print(results["tokens"])

@@ -201,9 +201,12 @@ class Adapters:
 
 def _check_name(name: str) -> None:
     """An adapter is saved in a subfolder of its name."""
+    if not isinstance(name, str):
+        raise SteeringError(
+            f"An adapter's name must be a string, not a {type(name).__name__}: add_adapter(name, vector)."
+        )
     if (
-        not isinstance(name, str)
-        or name[:1] in ("", ".")
+        name[:1] in ("", ".")
         or not name.isprintable()
         or set(name) & set("/\\:")
         or name.lower() in (CARD_FILE.lower(), VECTOR_FILE)

@@ -17,7 +17,7 @@ from steerwrap.runtime.choice import Choice, weights_of
 from steerwrap.runtime.layer import SteeringLayer
 from steerwrap.runtime.proxy import ModuleProxy
 from vector_hub import SteeringError, SteeringVector
-from vector_hub.hub import PushOptions, Source
+from vector_hub.hub import PushOptions, Source, subfolders_in
 from vector_hub.storage import VECTOR_FILE
 from vector_hub.vector import LoadOptions, add_vectors, push_vectors, save_vectors
 
@@ -100,7 +100,13 @@ class SteeredModel(ModuleProxy):
         self, source: Source, adapter_name: str = DEFAULT, *, overwrite: bool = False, **options: Unpack[LoadOptions]
     ) -> None:
         options.setdefault("depth", self._steerer.decoder.depth)
-        self.add_adapter(adapter_name, SteeringVector.from_pretrained(source, **options), overwrite=overwrite)
+        vector = SteeringVector.from_pretrained(source, **options)
+        if adapter_name and not options.keys() & {"subfolder", "filename"} and adapter_name in subfolders_in(source):
+            raise SteeringError(
+                f"{source} has an adapter named {adapter_name!r}, and another at its top. "
+                f"Pass subfolder={adapter_name!r} for the first, or subfolder='' for the second."
+            )
+        self.add_adapter(adapter_name, vector, overwrite=overwrite)
 
     def add_weighted_adapter(
         self, adapters: Sequence[str], weights: Sequence[float], adapter_name: str, *, overwrite: bool = False

@@ -35,7 +35,7 @@ class Outcome:
 
 
 class Evaluation(dict[str, Outcome]):
-    """Outcomes by name: "unsteered", "vector" (or the names given), "random" and "prompt"."""
+    """Outcomes by name: "unsteered", "vector", "random" and "prompt". Several vectors have "NAME" and "random NAME"."""
 
     @property
     def table(self) -> list[dict[str, Any]]:
@@ -89,7 +89,9 @@ def compare(
     trial: Trial, vectors: dict[str, SteeringVector], samples: range, prompt: str | None, questions: slice = slice(None)
 ) -> Evaluation:
     named = {"unsteered": None, **vectors}
-    named.setdefault("random", random_like(next(iter(vectors.values())), trial.seed))
+    if "random" not in vectors:
+        controls = {f"random {name}" if len(vectors) > 1 else "random": v for name, v in vectors.items()}
+        named |= {name: random_like(v, trial.seed) for name, v in controls.items() if name not in vectors}
     written, drifts = trial.run(list(named.values()), samples, questions), trial.drift(list(named.values()))
     outcomes = Evaluation({name: _outcome(written, n, drifts[n].tolist()) for n, name in enumerate(named)})
     if prompt:

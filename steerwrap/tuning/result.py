@@ -53,7 +53,12 @@ class Tuning:
     @property
     def verdict(self) -> str:
         if self.evaluation is None:
-            return "No winner: no candidate stayed inside the fluency budget. Try lower strengths or a larger budget."
+            least = min(self.table, key=lambda row: row["loss"])
+            return (
+                f"No winner: no candidate stayed inside the fluency budget. The most fluent, at strength "
+                f"{least['strength']:g}, added {least['loss']:.2f} nats and {least['repetition']:.2f} repetition. "
+                "Try lower strengths or a larger budget."
+            )
         gain = self.evaluation["vector"].over(self.evaluation["random"])
         if self.vector is None:
             return (

@@ -130,8 +130,8 @@ def _promise(entries: list[_Entry], budget: float) -> Tensor:
     promise = torch.tensor([max(entry.mean("effect"), 1e-9) for entry in entries])
     for measure, limit in (("loss", budget), ("repetition", REPETITION_BUDGET)):
         gains = torch.tensor([entry.gains[measure] for entry in entries])
-        typical_spread = gains.std(1).median() if gains.shape[1] > 1 else gains.std()
-        error = typical_spread.nan_to_num().clamp_min(limit / 2) / math.sqrt(gains.shape[1])
+        typical_spread = gains.std(1).median() if gains.shape[1] > 1 else gains.std(correction=0)
+        error = typical_spread.clamp_min(limit / 2) / math.sqrt(gains.shape[1])
         promise *= torch.special.ndtr((limit - gains.mean(1)) / error)
     return promise
 

@@ -57,6 +57,20 @@ def test_generate_samples_both_sides_with_the_same_luck(run):
     assert all(row["steered"] == row["unsteered"] for row in rows) and rows[0] == rows[1] != rows[2]
 
 
+def test_a_folder_of_adapters_names_them_and_gives_each(run):
+    tiny.vector(layers=[3]).save_pretrained("vector/calm")
+    assert "['calm']" in run("inspect --vector vector") and "['calm']" in run("convert vector --out copy")
+    assert "--subfolder one of ['', 'calm']" in run("inspect --vector vector --subfolder clam")
+    line = "generate --model MODEL --max-new-tokens 8 --json Hi --vector"
+    assert run(f"{line} vector --subfolder calm") == run(f"{line} vector/calm") != run(f"{line} vector")
+
+
+def test_fit_takes_its_own_options(run):
+    run("extract --model MODEL --texts texts.txt --method fit --steps 2 --budget 0.4 --out a")
+    assert SteeringVector.from_pretrained("a").settings.items() >= {"steps": 2, "budget": 0.4}.items()
+    assert "--steps goes with --method fit" in run("extract --model MODEL --texts texts.txt --steps 2 --out a")
+
+
 def test_text_stays_text_in_the_terminal(run):
     output = run("generate --model MODEL --vector vector --max-new-tokens 2", "[/bold]\x1b[2J")
     assert "[/bold]" in output and "\x1b" not in output

@@ -127,6 +127,8 @@ def test_adapters_save_as_peft_lays_them_out(steered, tmp_path):
     assert not list(tmp_path.rglob("adapter_config.json"))
     loaded = SteeredModel.from_pretrained(tiny.model(), tmp_path)
     assert_steers(loaded, (A, 1))
+    with pytest.raises(ValueError, match="subfolder='b'"):  # or the top vector would load under b's name
+        loaded.load_adapter(tmp_path, "b")
     loaded.load_adapter(tmp_path, "second", subfolder="b")
     assert dict(loaded.adapters) == {"default": A, "second": B}
     steered.delete_adapter("default")

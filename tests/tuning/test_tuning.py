@@ -65,6 +65,13 @@ def test_the_default_effect_sees_the_data_and_not_a_random_vector():
     assert result["prompt"].texts != result["unsteered"].texts
 
 
+def test_each_of_several_vectors_has_its_own_control():
+    model, tokenizer, strong = tiny.model(), tiny.tokenizer(), tiny.vector()
+    result = evaluate(model, tokenizer, {"none": 0 * strong, "strong": strong}, score=dragons, **QUICK)
+    assert result["random none"].texts == result["unsteered"].texts != result["random strong"].texts
+    assert result["random strong"].texts == evaluate(model, tokenizer, strong, score=dragons, **QUICK)["random"].texts
+
+
 def test_tune_finds_the_layer_that_works_and_records_it(tmp_path):
     model, tokenizer = tiny.model(), tiny.tokenizer()
     works = dragon_vector(model, tokenizer)

@@ -47,7 +47,8 @@ def read(path: Path) -> tuple[dict[int, Any], str | None]:
 def encode(config: VectorConfig, directions: Directions) -> bytes:
     if not config.is_plain_add or config.positions != "all":
         raise SteeringError(
-            "GGUF has no operator, preserve_norm or positions: it only adds, at every token. "
+            f"GGUF only adds, at every token, and this vector has operator={config.operator!r}, "
+            f"preserve_norm={config.preserve_norm} and positions={config.positions!r}. "
             "Use save_pretrained, and steer with SteeredModel."
         )
     if 0 in directions:
