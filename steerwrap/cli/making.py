@@ -39,7 +39,7 @@ def extract(
     if name != "fit":  # at strength 1, one layer steers well and several break the text
         settings["calibrated"] = not isinstance(settings["layers"], list) or len(settings["layers"]) > 1
     for option, value, methods in (
-        ("background", background and steerwrap.read_texts(background, encoding=encoding), ["mean_centred"]),
+        ("background", background, ["mean_centred"]),
         ("read", read, ["mean_centred", "contrastive"]),
         ("steps", steps, ["fit"]),
         ("budget", budget, ["fit"]),
@@ -48,6 +48,8 @@ def extract(
             if name not in methods:
                 raise ValueError(f"--{option} goes with --method {' or '.join(methods)}.")
             settings[option] = value
+    if background:
+        settings["background"] = steerwrap.read_texts(background, encoding=encoding)
     options.check_out(out)
     with options.launched() as is_writer:
         vector = getattr(steerwrap, name)(*options.load_model(model, device, dtype), data, **settings)

@@ -74,7 +74,7 @@ def text_column(records: Sequence[Mapping[str, Any]]) -> str:
     named = [name for name in columns if folded(name) in TEXT_COLUMNS]
     exact = [name for name in named if folded(name) == "text"]
     prose = [name for name in columns if _is_prose([record.get(name) for record in records])]
-    has_words = any(map(str.isalpha, "".join(str(value or "") for record in records for value in record.values())))
+    has_words = any(c.isalpha() for record in records for value in record.values() for c in str(value or ""))
     for candidates in (columns if has_words else [], exact, named, prose):  # a lone column may be only ids
         if len(candidates) == 1:
             if prose and candidates[0] not in prose:  # its name says one thing, and the contents another

@@ -62,11 +62,11 @@ class Writing:
         self.trial, self.luck = trial, luck
         self.batch_size = 8 if training.kind == "texts" else 5
         wanted, unwanted = self._sides(training.sample(_COUNTED_TEXTS, trial.seed))
-        self.neutral = neutral_texts(trial.probe, trial.tokenizer, _COUNTED_TEXTS, SPAN, seed=trial.seed)
-        ordinary = unwanted or [Span(tokens, min(2, len(tokens) - 1)) for tokens in self.neutral]
+        neutral = neutral_texts(trial.probe, trial.tokenizer, _COUNTED_TEXTS, SPAN, seed=trial.seed)
+        ordinary = unwanted or [Span(tokens, min(2, len(tokens) - 1)) for tokens in neutral]
         ratio = (self._usage(wanted, 0.3) + _RARE) / (self._usage(ordinary, 0.3 * bool(unwanted)) + _RARE)
         self.bonus = _TOPIC_WEIGHT * (ratio.log() - 1).clamp(0, 2)  # [vocabulary]
-        self.prompts = [[tokens[:_OPENING] for tokens in self.neutral]]  # a list of each kind
+        self.prompts = [[tokens[:_OPENING] for tokens in neutral]]  # a list of each kind
         if (encoder := trial.encoder).has_template:
             self.prompts.append(encoder.encode([encoder.render_prompt(r) for r in open_requests(held_out=False)]))
         self._own_text: list[list[Span]] = []

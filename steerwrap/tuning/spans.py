@@ -31,21 +31,21 @@ class Spans:
         self._ids, self._mask = (part.to(probe.device) for part in pad([span.tokens for span in spans], left=True))
         self._lengths = torch.tensor([len(span.tokens) - span.start for span in spans], device=probe.device)
         self._count = count = max(1, int(self._lengths.max()))
-        self._scored = torch.arange(count, 0, -1, device=probe.device) <= self._lengths[:, None]  # [spans, count]
-        if not self._scored.any():
+        scored = torch.arange(count, 0, -1, device=probe.device) <= self._lengths[:, None]  # [spans, count]
+        if not scored.any():
             raise SteeringError("The texts are too short to train on: they need two or more tokens.")
-        self.owners = self._scored.nonzero()[:, 0]
-        self.targets = self._ids[:, -count:][self._scored][:, None]
+        self._owners, self._places = scored.nonzero(as_tuple=True)
+        self.targets = self._ids[:, -count:][scored][:, None]
 
     def logits(self) -> Tensor:
         output = self.probe.forward(self._ids[:, :-1], logits_to_keep=self._count, **masked(self._mask[:, :-1]))
         logits = self.probe.logits_of(output)[:, -self._count :].to(self.probe.device)
-        return logits.flatten(0, 1).index_select(0, self._scored.flatten().nonzero()[:, 0])
+        return logits.flatten(0, 1).index_select(0, self._owners * self._count + self._places)
 
     def uses(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For candidates `[scored tokens, k]`: how often each came earlier, and how often after the same token."""
-        window = self._ids.masked_fill(self._mask == 0, -1)[self.owners, -self._count - 1 : -1]
-        places = self._scored.nonzero()[:, 1:]
+        window = self._ids.masked_fill(self._mask == 0, -1)[self._owners, -self._count - 1 : -1]
+        places = self._places[:, None]
         earlier = window.masked_fill(torch.arange(self._count, device=window.device) > places, -1)
         same = tokens[:, :, None] == earlier[:, None]
         follows = earlier[:, None, :-1] == window.gather(1, places)[:, None]
@@ -53,7 +53,7 @@ class Spans:
 
     def means(self, values: Tensor) -> Tensor:
         """From one value a scored token to one a span."""
-        return values.new_zeros(len(self._lengths)).index_add(0, self.owners, values) / self._lengths.clamp_min(1)
+        return values.new_zeros(len(self._lengths)).index_add(0, self._owners, values) / self._lengths.clamp_min(1)
 
 
 def text_span(encoder: Encoder, text: Text, luck: random.Random) -> Span:
