@@ -86,9 +86,21 @@ def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpa
 
 
 def subfolders_in(source: Source) -> list[str]:
-    """Those of a local folder that hold a vector. The folder itself is ""."""
+    """Those of a local folder that hold an adapter, and aren't Trainer's checkpoints. The folder itself is ""."""
     folder = Path(source).expanduser()
-    return [""] * (folder / VECTOR_FILE).exists() + sorted(file.parent.name for file in folder.glob(f"*/{VECTOR_FILE}"))
+    files = (file for file in folder.glob(f"*/{VECTOR_FILE}") if not file.with_name("trainer_state.json").exists())
+    return [""] * (folder / VECTOR_FILE).exists() + sorted(file.parent.name for file in files)
+
+
+def has_subfolder(source: Source, name: str, options: Mapping[str, Any]) -> bool:
+    """Whether a folder or a Hub repository holds a vector under `name`. `options` may include download options."""
+    if Path(source).expanduser().exists():
+        return name in filter(None, subfolders_in(source))
+    download = {key: options[key] for key in options.keys() & DownloadOptions.__optional_keys__}
+    try:
+        return bool(name and locate(source, inner_path(name, VECTOR_FILE), **download))
+    except FileNotFoundError:
+        return False
 
 
 def _no_vector(folder: Path, name: str) -> Exception:

@@ -36,6 +36,7 @@ class Adapters:
         self.name = decoder.name
         self.width = decoder.width
         self.vectors: dict[str, SteeringVector] = {}
+        self.deleted: set[str] = set()
         self.active: dict[str, float] | SteeringVector = {}
         self.layers: dict[int, SteeringLayer] = {}
         self.patches: list[Patch] = []
@@ -66,6 +67,7 @@ class Adapters:
         with self._changing():
             weights_of({name: 1.0}, self.vectors)
             del self.vectors[name]
+            self.deleted.add(name)
             if isinstance(self.active, dict):
                 self.active = {other: weight for other, weight in self.active.items() if other != name}
 

@@ -17,7 +17,7 @@ from steerwrap.runtime.choice import Choice, weights_of
 from steerwrap.runtime.layer import SteeringLayer
 from steerwrap.runtime.proxy import ModuleProxy
 from vector_hub import SteeringError, SteeringVector
-from vector_hub.hub import PushOptions, Source, subfolders_in
+from vector_hub.hub import PushOptions, Source, has_subfolder, subfolders_in
 from vector_hub.storage import VECTOR_FILE
 from vector_hub.vector import LoadOptions, add_vectors, push_vectors, save_vectors
 
@@ -101,7 +101,7 @@ class SteeredModel(ModuleProxy):
     ) -> None:
         options.setdefault("depth", self._steerer.decoder.depth)
         vector = SteeringVector.from_pretrained(source, **options)
-        if adapter_name and not options.keys() & {"subfolder", "filename"} and adapter_name in subfolders_in(source):
+        if not options.keys() & {"subfolder", "filename"} and has_subfolder(source, adapter_name, options):
             raise SteeringError(
                 f"{source} has an adapter named {adapter_name!r}, and another at its top. "
                 f"Pass subfolder={adapter_name!r} for the first, or subfolder='' for the second."
@@ -150,19 +150,20 @@ class SteeredModel(ModuleProxy):
 
         Given `state_dict=`, as `Trainer` gives it, this saves the inner model's weights too.
         """
-        if "state_dict" in checkpoint:
-            self._inner.save_pretrained(folder, **checkpoint)
-            if not self._steerer.vectors or not checkpoint.get("is_main_process", True):
-                return
-        elif checkpoint:
+        if checkpoint and "state_dict" not in checkpoint:
             raise TypeError(f"{sorted(checkpoint)} apply to get_base_model().save_pretrained, not to adapters.")
-        vectors = self._by_subfolder()
-        if "" not in vectors and Path(folder, VECTOR_FILE).expanduser().exists():
+        vectors = self._by_subfolder() if self._steerer.vectors or not checkpoint else {}
+        unwanted = {"", *self._steerer.deleted} - vectors.keys()
+        if stale := [name for name in subfolders_in(folder) if name in unwanted]:
             raise SteeringError(
-                f"{folder} holds a default adapter that this model doesn't have, and that would load in place "
-                f"of these. Save to another folder, or delete its {VECTOR_FILE}."
+                f"{folder} holds {[name or DEFAULT for name in stale]}, which this model doesn't have, and which "
+                "would be loaded or pushed as part of this save. Save to another folder, or first delete "
+                f"{', '.join(str(Path(folder, name, VECTOR_FILE)) for name in stale)}."
             )
-        save_vectors(vectors, folder)
+        if checkpoint:
+            self._inner.save_pretrained(folder, **checkpoint)
+        if checkpoint.get("is_main_process", True):
+            save_vectors(vectors, folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> str:
         """Publish every adapter, laid out as `save_pretrained` does, in one commit. Returns its URL."""

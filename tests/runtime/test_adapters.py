@@ -131,6 +131,21 @@ def test_adapters_save_as_peft_lays_them_out(steered, tmp_path):
         loaded.load_adapter(tmp_path, "b")
     loaded.load_adapter(tmp_path, "second", subfolder="b")
     assert dict(loaded.adapters) == {"default": A, "second": B}
-    steered.delete_adapter("default")
-    with pytest.raises(ValueError, match="would load in place"):
-        steered.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("deleted", ["default", "b"])
+@pytest.mark.parametrize("checkpoint", [{}, {"state_dict": None}])
+def test_a_save_never_passes_off_a_deleted_adapter_as_its_own(steered, tmp_path, deleted, checkpoint):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    steered.save_pretrained(tmp_path)
+    before = files()
+    steered.delete_adapter(deleted)
+    steered.add_adapter("new", A)
+    with pytest.raises(ValueError, match=rf"holds \['{deleted}'\]"):
+        steered.save_pretrained(tmp_path, **checkpoint)
+    assert files() == before
+    steered.add_adapter(deleted, 2 * B)
+    steered.save_pretrained(tmp_path, **checkpoint)
+    assert SteeringVector.from_pretrained(tmp_path, subfolder=deleted.replace("default", "")) == 2 * B

@@ -56,8 +56,20 @@ def test_several_adapters_go_up_in_one_commit(hub):
     steered.push_to_hub("me/both")
     assert len(hub.repositories["me/both"].commits) == 2
     loaded = SteeredModel.from_pretrained(tiny.model(), "me/both")
+    with pytest.raises(ValueError, match="subfolder='other'"):  # or the top vector would load under its name
+        loaded.load_adapter("me/both", "other")
     loaded.load_adapter("me/both", "other", subfolder="other")
     assert loaded.adapters == steered.adapters
+    loaded.load_adapter("me/both", "top")
+    assert loaded.adapters["top"] == tiny.vector(1)
+
+
+def test_pushing_a_training_run_leaves_its_checkpoints_out(hub, tmp_path):
+    for folder in ("run", "run/checkpoint-2"):
+        FULL.save_pretrained(tmp_path / folder)
+    (tmp_path / "run/checkpoint-2/trainer_state.json").write_text("{}")
+    assert CliRunner().invoke(app, ["push", str(tmp_path / "run"), "me/run"]).exit_code == 0
+    assert sorted(hub.repositories["me/run"].files()) == ["README.md", FILE]
 
 
 def test_revisions_the_cache_and_offline_mode(hub, tmp_path, monkeypatch):
