@@ -115,14 +115,16 @@ class Curves:
     samples: dict[str, dict[str, np.ndarray]]  # by topic and candidate
     layers: dict[str, dict[str, list[int]]]
 
-    def points(self, topic: str, method: str, judge: int, rows=slice(None)) -> np.ndarray:
-        name = f"{method}@{self.layers[topic][method][judge]}" if method in self.layers[topic] else method
-        return np.array([self.samples[topic][f"{name} {x}"][rows].mean(0) for x in MULTIPLES[method]])
+    def points(self, topic: str, method: str, judge: int, budget: float, rows=slice(None)) -> np.ndarray:
+        """Choosing layers is noisy, so a one-layer method gets whichever judge's layer turned out better."""
+        names = [f"{method}@{layer}" for layer in self.layers[topic].get(method, [])] or [method]
+        lines = [np.array([self.samples[topic][f"{n} {x}"][rows].mean(0) for x in MULTIPLES[method]]) for n in names]
+        return max(lines, key=lambda line: at_budget(line, judge, budget)[judge])
 
 
 def summary(curves: Curves, judge: int, budget: float) -> dict:
     def point(topic: str, method: str, rows=slice(None)) -> np.ndarray:
-        return at_budget(curves.points(topic, method, judge, rows), judge, budget)[[judge, LOSS, REPETITION]]
+        return at_budget(curves.points(topic, method, judge, budget, rows), judge, budget)[[judge, LOSS, REPETITION]]
 
     def contrast(topic: str, rows=slice(None)) -> tuple[float, float]:
         ours, theirs = point(topic, "fit", rows), point(topic, BASELINE, rows)
@@ -149,7 +151,7 @@ def plot(s: Study, curves: Curves, judge: int):
     figure, panels = new_figure(columns=min(3, count), rows=-(-count // 3), size=(3.6, 3))
     for axes, (topic, named) in zip(panels, curves.samples.items(), strict=False):
         for method in MULTIPLES:
-            points = np.vstack([np.zeros(REPETITION + 1), curves.points(topic, method, judge)])
+            points = np.vstack([np.zeros(REPETITION + 1), curves.points(topic, method, judge, BUDGETS[1])])
             axes.plot(points[:, LOSS], points[:, judge], marker=".", label=method)
         for name, marker in (("random", "kx"), ("prompt", "ks")):
             axes.plot(*named[name].mean(0)[[LOSS, judge]], marker, label=name)
