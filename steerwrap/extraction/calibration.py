@@ -17,7 +17,7 @@ _TEXTS, _LENGTH, _SKIPPED, _ROUNDS = 8, 28, 4, 12
 
 
 def default_layers(depth: int) -> list[int]:
-    """The middle half. At equal fluency, a little on each of these does more than a lot on any one."""
+    """The middle half. At equal fluency, they do as well as the best single layer, without a search for it."""
     return list(range(max(1, round(depth / 4)), round(depth * 3 / 4))) or [depth - 1]
 
 
