@@ -126,14 +126,25 @@ def _search(trial: Trial, entries: list[_Entry], samples: int, questions: int, b
 
 
 def _promise(entries: list[_Entry], budget: float) -> Tensor:
-    """Each candidate's effect, times the chance that it's within both budgets."""
-    promise = torch.tensor([max(entry.mean("effect"), 1e-9) for entry in entries])
+    """Each candidate's expected gain over the leader, times the chance that it's within both budgets.
+
+    A candidate that is surely within them but can't win so gives way to one at their edge that might.
+    """
+    within = torch.ones(len(entries), dtype=torch.float64)
     for measure, limit in (("loss", budget), ("repetition", REPETITION_BUDGET)):
-        gains = torch.tensor([entry.gains[measure] for entry in entries])
-        typical_spread = gains.std(1).median() if gains.shape[1] > 1 else gains.std(correction=0)
-        error = typical_spread.clamp_min(limit / 2) / math.sqrt(gains.shape[1])
-        promise *= torch.special.ndtr((limit - gains.mean(1)) / error)
-    return promise
+        mean, error = _means_and_errors(entries, measure, limit / 2)
+        within *= torch.special.ndtr((limit - mean) / error)
+    effect, error = _means_and_errors(entries, "effect", 1e-9)
+    lead = (effect - (effect * within).max()) / error
+    density = (-lead.square() / 2).exp() / math.sqrt(2 * math.pi)
+    return within * error * (lead * torch.special.ndtr(lead) + density)  # type: ignore[no-any-return]
+
+
+def _means_and_errors(entries: list[_Entry], measure: str, least_spread: float) -> tuple[Tensor, Tensor]:
+    """A few samples say little about a candidate's spread, so it's pooled with the typical one."""
+    gains = torch.tensor([entry.gains[measure] for entry in entries], dtype=torch.float64)
+    own = gains.var(1) if gains.shape[1] > 1 else gains.var(correction=0).expand(len(entries))
+    return gains.mean(1), ((own + own.median().clamp_min(least_spread**2)) / 2 / gains.shape[1]).sqrt()
 
 
 def _effect(entry: _Entry) -> float:

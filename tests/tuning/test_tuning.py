@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from steerwrap import SteeredModel, SteeringVector, evaluate, fit, tune
+from steerwrap.tuning.trial import Samples, Trial
 from tests import reference, tiny
 from tests.extraction.test_methods import PAIRS
 
@@ -100,6 +101,21 @@ def test_tune_finds_the_layer_that_works_and_records_it(tmp_path):
 def test_tune_presents_no_winner_when_nothing_beats_random(data, caplog):
     result = tune(tiny.model(), tiny.tokenizer(), data, score=lambda texts: [0] * len(texts), samples=4, new_tokens=4)
     assert result.vector is None and "No winner" in result.verdict and "No winner" in caplog.text
+
+
+def test_tune_keeps_a_strong_candidate_at_the_budgets_edge_over_safe_ones_that_cant_win(monkeypatch):
+    noise = torch.tensor([0.5, -0.5] * 32)
+    edge = torch.tensor([0.62] * 16 + [0.3] * 48)  # over the budget at first, and inside it by the end
+
+    def scripted(trial, candidates, samples, *_):
+        strengths = torch.tensor([[0 if c is None or c.method == "random" else c.strength] for c in candidates])
+        effect, loss = strengths * (1 + noise / 5), (strengths == 1) * edge + (strengths > 0) * noise
+        return Samples(effect[:, samples], loss[:, samples], 0 * loss[:, samples], [[""]] * len(candidates))
+
+    monkeypatch.setattr(Trial, "run", scripted)
+    strengths = [0.3, 0.32, 0.34, 0.36, 0.38, 0.4, 0.42, 1]
+    result = tune(tiny.model(), tiny.tokenizer(), DRAGONS, vector=tiny.vector(), strengths=strengths)
+    assert result.vector.strength == 1
 
 
 def test_tune_on_questions_raises_the_matching_probability():
