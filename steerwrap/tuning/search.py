@@ -128,7 +128,7 @@ def _search(trial: Trial, entries: list[_Entry], samples: int, questions: int, b
 def _promise(entries: list[_Entry], budget: float) -> Tensor:
     """Each candidate's expected gain over the leader, times the chance that it's within both budgets.
 
-    A candidate that is surely within them but can't win so gives way to one at their edge that might.
+    One at a budget's edge that might win ranks above a safe one that can't.
     """
     within = torch.ones(len(entries), dtype=torch.float64)
     for measure, limit in (("loss", budget), ("repetition", REPETITION_BUDGET)):
