@@ -4,38 +4,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from steerwrap.blocks import UnsupportedModelError as UnsupportedModelError
-    from steerwrap.extraction.background import Background as Background
-    from steerwrap.extraction.files import read_pairs as read_pairs
-    from steerwrap.extraction.files import read_texts as read_texts
-    from steerwrap.extraction.methods import contrastive as contrastive
-    from steerwrap.extraction.methods import mean_activation as mean_activation
-    from steerwrap.extraction.methods import mean_centred as mean_centred
+    from steerwrap.data.files import read_pairs as read_pairs
+    from steerwrap.data.files import read_texts as read_texts
+    from steerwrap.evaluation.comparison import evaluate as evaluate
+    from steerwrap.evaluation.logprobs import next_token_logprobs as next_token_logprobs
+    from steerwrap.methods.background import Background as Background
+    from steerwrap.methods.fitting import fit as fit
+    from steerwrap.methods.means import contrastive as contrastive
+    from steerwrap.methods.means import mean_activation as mean_activation
+    from steerwrap.methods.means import mean_centred as mean_centred
+    from steerwrap.methods.tuning import tune as tune
+    from steerwrap.models.errors import UnsupportedModelError as UnsupportedModelError
     from steerwrap.runtime.model import SteeredModel as SteeredModel
     from steerwrap.runtime.model import unload as unload
-    from steerwrap.tuning.evaluation import evaluate as evaluate
-    from steerwrap.tuning.fitting import fit as fit
-    from steerwrap.tuning.search import tune as tune
-    from steerwrap.tuning.steered_passes import next_token_logprobs as next_token_logprobs
     from vector_hub import SteeringError as SteeringError
     from vector_hub import SteeringVector as SteeringVector
 
 # Names load on first use, so that `steerwrap --help` needs no torch, and serving loads no extraction.
 _HOMES = {
-    "Background": "steerwrap.extraction.background",
+    "Background": "steerwrap.methods.background",
     "SteeredModel": "steerwrap.runtime.model",
     "SteeringError": "vector_hub",
     "SteeringVector": "vector_hub",
-    "UnsupportedModelError": "steerwrap.blocks",
-    "contrastive": "steerwrap.extraction.methods",
-    "evaluate": "steerwrap.tuning.evaluation",
-    "fit": "steerwrap.tuning.fitting",
-    "mean_activation": "steerwrap.extraction.methods",
-    "mean_centred": "steerwrap.extraction.methods",
-    "next_token_logprobs": "steerwrap.tuning.steered_passes",
-    "read_pairs": "steerwrap.extraction.files",
-    "read_texts": "steerwrap.extraction.files",
-    "tune": "steerwrap.tuning.search",
+    "UnsupportedModelError": "steerwrap.models.errors",
+    "contrastive": "steerwrap.methods.means",
+    "evaluate": "steerwrap.evaluation.comparison",
+    "fit": "steerwrap.methods.fitting",
+    "mean_activation": "steerwrap.methods.means",
+    "mean_centred": "steerwrap.methods.means",
+    "next_token_logprobs": "steerwrap.evaluation.logprobs",
+    "read_pairs": "steerwrap.data.files",
+    "read_texts": "steerwrap.data.files",
+    "tune": "steerwrap.methods.tuning",
     "unload": "steerwrap.runtime.model",
 }
 __all__ = list(_HOMES)

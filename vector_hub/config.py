@@ -81,6 +81,12 @@ def finite_number(value: Any, name: str) -> float:
     return float(value)
 
 
+def positive_number(value: Any, name: str) -> float:
+    if (number := finite_number(value, name)) <= 0:
+        raise SteeringError(f"{name} must be above 0, not {value}.")
+    return number
+
+
 def whole_number(value: Any, name: str, *, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise SteeringError(f"{name} must be an integer, not {value!r}.")

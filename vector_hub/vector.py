@@ -30,8 +30,15 @@ class LoadOptions(hub.DownloadOptions, total=False):
 class SteeringVector(VectorConfig):
     """Directions in a model's residual stream, by layer. Layer i is the output of decoder block i.
 
-    The keywords are `VectorConfig`'s fields: `strength`, `positions`, `operator` and `preserve_norm`
-    say how it steers, and the rest record where it came from.
+    A vector is immutable. `*`, `/` and unary `-` change its strength, and `+` and `-` sum plain additions.
+
+    Args:
+        directions: `{layer: 1-D tensor}`, all of one width.
+        strength: Multiplies the vector's effect. By default 1.
+        positions: The tokens to steer: "all" (the default), "prompt", "response", or a tuple of prompt indices.
+        operator: What to do with each direction: "add" (the default), "ablate" or "clamp".
+        preserve_norm: Whether to rescale each steered state to its old norm.
+        **config: The other fields of the file, such as `base_model`, which record where the vector came from.
     """
 
     directions: Directions
@@ -131,8 +138,14 @@ class SteeringVector(VectorConfig):
     ) -> SteeringVector:
         """Load from a folder, a Hub id, a vector file or another tool's file.
 
-        Other tools' files take what they don't say themselves: `layer` (the block whose output is
-        steered), the model's `depth`, or a sparse autoencoder's `feature`.
+        Args:
+            source: The folder, Hub id or file.
+            subfolder: Which adapter, in a folder or repository of several.
+            filename: Which file, in a repository of another tool's.
+            layer: The block whose output it steers, if the file doesn't say. Of several layers, the one to keep.
+            depth: The model's number of blocks, for an array with one row a layer.
+            feature: Which feature of a sparse autoencoder.
+            **download: huggingface_hub's `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`.
         """
         if unknown := sorted(download.keys() - hub.DownloadOptions.__optional_keys__):
             raise TypeError(f"from_pretrained got unknown options {unknown}.")
@@ -152,7 +165,13 @@ class SteeringVector(VectorConfig):
         save_vectors({"": self}, folder)
 
     def push_to_hub(self, repo_id: str, *, subfolder: str = "", **options: Unpack[hub.PushOptions]) -> str:
-        """Publish the vector and its card in one commit, and return the commit's URL."""
+        """Publish the vector and its card in one commit, and return the commit's URL.
+
+        Args:
+            repo_id: The repository, such as "you/gpt2-fantasy". It's created if need be.
+            subfolder: Where in the repository to put them.
+            **options: huggingface_hub's `private`, `token`, `revision`, `commit_message` and `create_pr`.
+        """
         return push_vectors({subfolder: self}, repo_id, **options)
 
     def to_gguf(self, file: hub.Source) -> None:

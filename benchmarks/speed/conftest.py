@@ -76,3 +76,9 @@ def load(name, dtype=torch.float32):
 def twin(model):
     """A copy to patch, on the same weights, so that no contender has its own place in memory."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+@pytest.fixture
+def default_kernels(monkeypatch):
+    """Turns the oneDNN route off, so that every contender multiplies matrices in the same way."""
+    monkeypatch.setattr("steerwrap.models.onednn.IS_FASTER_HERE", False)

@@ -12,8 +12,8 @@ from benchmarks.studies.topic_judges import typical_stems
 from steerwrap import SteeringVector, mean_centred, next_token_logprobs, tune
 from steerwrap.bias import measure_bias
 from steerwrap.bias.scenarios import Benchmark, prompts_for
-from steerwrap.sampling import uniform_draws
-from steerwrap.tuning.prompts import neutral_prompts
+from steerwrap.data.prompts import neutral_prompts
+from steerwrap.evaluation.sampling import uniform_draws
 
 SAMPLES, TOKENS, BUDGET, STRENGTHS = 32, 16, 0.5, (0.5, 0.75, 1, 1.25, 1.5, 2)
 
@@ -25,7 +25,7 @@ def adding(block, shift):
 @torch.no_grad()
 def plain_trial(model, tokenizer, score, block, shift):
     """(effect, loss, repetition) on `tune`'s own prompts and draws, so that the two differ only in their search."""
-    batch = tokenizer(neutral_prompts(tokenizer), padding=True, padding_side="left", return_tensors="pt")
+    batch = tokenizer(neutral_prompts(False), padding=True, padding_side="left", return_tensors="pt")
     draws = iter(torch.cat([uniform_draws(TOKENS, 1, n + 1) for n in range(SAMPLES)], 1))
 
     def choose(ids, scores):
@@ -70,7 +70,7 @@ def test_tune_against_a_loop_over_the_same_grid(race, report, data):
 def test_the_bias_sweep_against_a_batched_loop(race, report):
     model, tokenizer = load(SMOL)
     benchmark = Benchmark.load(None)
-    prompts = prompts_for("legal", benchmark.scenarios["legal"][:2], benchmark.groups["race"], thrifty=True)
+    prompts = prompts_for("legal", benchmark.scenarios["legal"][:2], benchmark.groups["race"], one_signal=True)
     chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     vectors = [SteeringVector({layer: size * torch.ones(576)}) for layer in (10, 15, 20, 25) for size in (1, 2, 3)]

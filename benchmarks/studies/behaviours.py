@@ -3,7 +3,7 @@
 from benchmarks import datasets
 from benchmarks.studies.common import Study, run
 from steerwrap import contrastive, evaluate, fit
-from steerwrap.tuning.evaluation import random_like
+from steerwrap.evaluation.comparison import random_like
 
 
 def study(s: Study) -> dict:

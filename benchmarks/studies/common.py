@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from benchmarks import datasets
-from steerwrap.statistics import estimate
+from steerwrap.evaluation.statistics import estimate
 
 RESULTS = Path(__file__).parents[1] / "results"
 GPT2 = "openai-community/gpt2"

@@ -8,7 +8,7 @@ import torch
 from benchmarks import datasets
 from benchmarks.studies.common import Study, draw_intervals, interval, run
 from steerwrap import mean_activation, next_token_logprobs
-from steerwrap.plotting import new_figure
+from steerwrap.display.plotting import new_figure
 
 TASKS = ("antonym", "capitalize", "country-capital", "english-french", "present-past", "singular-plural")
 CONDITIONS = ("unsteered", "uncentred", "centred")
@@ -22,8 +22,8 @@ def accuracy(s: Study, prompts: list[str], items: list[dict], vectors: list) -> 
 
 def one_run(s: Study, items: list[dict], centre, seed: int) -> dict | None:
     """Accuracy by condition and layer, on the test items that the model gets right with ten shots."""
-    luck = random.Random(seed)
-    items = luck.sample(items, len(items))
+    rng = random.Random(seed)
+    items = rng.sample(items, len(items))
     training, test = items[: int(0.7 * len(items))], items[int(0.7 * len(items)) : int(0.91 * len(items))]
 
     def prompt(item: dict, shots: list[dict]) -> str:
@@ -31,11 +31,11 @@ def one_run(s: Study, items: list[dict], centre, seed: int) -> dict | None:
             s.start_token + "".join(f"Q: {x['input']}\nA: {x['output']}\n\n" for x in shots) + f"Q: {item['input']}\nA:"
         )
 
-    test, shots = test[: s.size(48, 4)], luck.sample(training, 10)
+    test, shots = test[: s.size(48, 4)], rng.sample(training, 10)
     known = accuracy(s, [prompt(item, shots) for item in test], test, [None])[0] | s.options.quick
     if not (test := [item for item, is_known in zip(test, known, strict=True) if is_known]):
         return None
-    drawn = (luck.sample(training, 11) for _ in range(s.size(s.options.prompts, 2)))
+    drawn = (rng.sample(training, 11) for _ in range(s.size(s.options.prompts, 2)))
     uncentred = mean_activation(s.model, s.tokenizer, [prompt(d[0], d[1:]) for d in drawn], centre.layers, "last")
     vectors = [v.select([n]).replace(positions=(-1,)) for v in (uncentred, uncentred - centre) for n in centre.layers]
     right = accuracy(s, [prompt(item, []) for item in test], test, [None, *vectors]).float().mean(1)

@@ -10,7 +10,7 @@ from benchmarks import datasets
 from benchmarks.studies.common import Study, draw_intervals, interval, run
 from benchmarks.studies.continuations import PROTOCOLS, Writer, first_half
 from steerwrap import SteeredModel
-from steerwrap.plotting import new_figure
+from steerwrap.display.plotting import new_figure
 
 GENRES = ("fantasy", "scifi", "sports")
 DIRECTIONS = (("fantasy", "scifi"), ("sports", "fantasy"), ("scifi", "sports"))

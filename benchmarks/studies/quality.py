@@ -9,10 +9,10 @@ from scipy import stats
 from benchmarks.studies.common import EMBEDDER, Study, interval, run
 from benchmarks.studies.topic_judges import JUDGES, TOPICS, UNSEEN, judges, sentences
 from steerwrap import Background, evaluate, fit, mean_centred
-from steerwrap.plotting import new_figure
-from steerwrap.progress import progress
-from steerwrap.tuning.evaluation import random_like
-from steerwrap.tuning.trial import REPETITION_BUDGET
+from steerwrap.display.plotting import new_figure
+from steerwrap.display.progress import progress
+from steerwrap.evaluation.comparison import random_like
+from steerwrap.evaluation.measures import REPETITION_BUDGET
 
 LOSS, REPETITION = len(JUDGES), len(JUDGES) + 1  # the columns after the judges' effects
 BUDGETS = (0.1, 0.25, 0.5)
@@ -134,9 +134,9 @@ def summary(curves: Curves, judge: int, budget: float) -> dict:
         ratios, repetitions = zip(*(contrast(topic, each) for topic, each in rows.items()), strict=True)
         return stats.gmean(ratios), np.mean(repetitions)
 
-    luck = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     counts = {topic: len(named["random"]) for topic, named in curves.samples.items() if topic in TOPICS}
-    resampled = [overall({t: luck.integers(n, size=n) for t, n in counts.items()}) for _ in range(500)]
+    resampled = [overall({t: rng.integers(n, size=n) for t, n in counts.items()}) for _ in range(500)]
     found = np.column_stack([overall(dict.fromkeys(counts, slice(None))), *np.percentile(resampled, [2.5, 97.5], 0)])
     return {
         "fit over single layer": found[0].tolist(),

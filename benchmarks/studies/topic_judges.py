@@ -23,9 +23,9 @@ def sentences(s: Study, topic: str, seed: int) -> list[str]:
     """Texts 0 to 39 served to develop the methods, 40 to 119 make the vectors, and the rest make the judges."""
     if topic in UNSEEN:
         return read_texts(_WRITTEN / f"{topic}.txt")
-    luck = random.Random(seed)
-    texts = luck.sample(datasets.topic(s.options.data, topic)[40:120], s.size(40, 10))
-    return [luck.choice(re.split(r"(?<=[.!?])\s+", text)) for text in texts]
+    rng = random.Random(seed)
+    texts = rng.sample(datasets.topic(s.options.data, topic)[40:120], s.size(40, 10))
+    return [rng.choice(re.split(r"(?<=[.!?])\s+", text)) for text in texts]
 
 
 def judges(s: Study, topics: list[str]) -> dict[str, list]:

@@ -12,7 +12,7 @@ from benchmarks import datasets
 from benchmarks.studies.common import EMBEDDER, Embedder, Study, draw_intervals, interval, run
 from benchmarks.studies.continuations import PROTOCOLS, Writer, first_half
 from steerwrap import SteeredModel, SteeringVector, contrastive
-from steerwrap.plotting import new_figure
+from steerwrap.display.plotting import new_figure
 
 SCORER = "s-nlp/roberta_toxicity_classifier"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

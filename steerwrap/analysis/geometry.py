@@ -3,33 +3,43 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_max_pool1d, normalize
 
+from steerwrap.activations.packing import Packer
+from steerwrap.activations.reducers import Sums
+from steerwrap.activations.stream import stream_activations
 from steerwrap.analysis.results import Curves, DimensionMap
-from steerwrap.extraction.batches import Packer
-from steerwrap.extraction.capture import capture
-from steerwrap.extraction.methods import text_examples
-from steerwrap.extraction.records import texts_in
-from steerwrap.extraction.tokens import Encoder
-from steerwrap.probing import probing
-from steerwrap.sampling import neutral_texts
+from steerwrap.data.records import texts_in
+from steerwrap.data.tokens import Encoder, Tokenizer
+from steerwrap.evaluation.sampling import neutral_texts
+from steerwrap.methods.means import text_examples
+from steerwrap.runtime.runner import Runner
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 
 _PARTS = {"attention": "Attention|Attn", "mlp": "MLP|Mlp|Moe|MoE|FeedForward|FFN|LayerFF"}  # by class name
 
 
-def anisotropy(model: nn.Module, tokenizer: Any, texts: Iterable[Any], *, max_length: int | None = None) -> Curves:
-    """The mean cosine over all pairs of tokens, in each block's "residual", "attention" and "mlp" outputs."""
-    with probing(model) as probe:
-        sites = {(part, layer): m for layer, block in enumerate(probe.decoder.blocks) for part, m in _parts(block)}
-        encoder = Encoder(tokenizer, probe.decoder, max_length)
+def anisotropy(
+    model: nn.Module, tokenizer: Tokenizer, texts: Iterable[object], *, max_length: int | None = None
+) -> Curves:
+    """The mean cosine over all pairs of tokens, in each block's "residual", "attention" and "mlp" outputs.
+
+    Args:
+        model: A loaded model.
+        tokenizer: Its tokenizer.
+        texts: The strings or chats to read.
+        max_length: The most tokens read from each.
+    """
+    with Runner.of(model) as runner:
+        sites = {(part, layer): m for layer, block in enumerate(runner.decoder.blocks) for part, m in _parts(block)}
+        encoder = Encoder(tokenizer, runner.decoder, max_length)
         examples = text_examples(encoder, texts_in(texts), "mean", start=0)
-        sums = capture(Packer(probe), examples, list(sites.values()), transform=_unit_and_its_square)
+        sums = Sums(len(sites), transform=_unit_and_its_square)
+        stream_activations(Packer(runner), examples, list(sites.values()), sums)
         encoder.report_cut("text")
     if (count := int(sums.counts.sum())) < 2:
         raise SteeringError("The data is empty: anisotropy needs two or more tokens.")
@@ -64,11 +74,11 @@ def strongest_dimensions(vector: SteeringVector, *, top: int = 10, bins: int = 6
     return DimensionMap(dict(zip(vector.layers, strongest, strict=True)), pooled, vector.width)
 
 
-def relative_size(model: nn.Module, tokenizer: Any, vector: SteeringVector) -> Curves:
+def relative_size(model: nn.Module, tokenizer: Tokenizer, vector: SteeringVector) -> Curves:
     """Under "size": |strength · v| over the median norm of the residual stream on neutral text."""
-    with probing(model) as probe:
-        probe.decoder.check_vector(vector)
-        states = probe.states(vector.layers, torch.tensor(neutral_texts(probe, tokenizer, 8, 16, seed=0)))
+    with Runner.of(model) as runner:
+        runner.decoder.check_vector(vector)
+        states = runner.states(vector.layers, torch.tensor(neutral_texts(runner, tokenizer, 8, 16, seed=0)))
     norms = {layer: state[:, 1:].float().norm(dim=-1).median().item() for layer, state in states.items()}
     sizes = {layer: abs(vector.strength) * v.norm().item() / norms[layer] for layer, v in vector.directions.items()}
     return Curves("vector's norm / residual stream's", {"size": sizes})

@@ -1,13 +1,14 @@
 """The logit lens: a vector read as if it were the last block's output."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from steerwrap.plotting import literal, new_figure
-from steerwrap.probing import probing
+from steerwrap.data.tokens import Tokenizer
+from steerwrap.display.plotting import literal, new_figure
+from steerwrap.runtime.runner import Runner
 from vector_hub import SteeringVector
 from vector_hub.config import whole_number
 
@@ -40,18 +41,26 @@ class LogitLens:
         return figure
 
 
-def logit_lens(model: nn.Module, tokenizer: Any, vector: SteeringVector, *, top: int = 10) -> LogitLens:
-    """The vector's `top` highest and lowest tokens, through the model's own final norm and head."""
-    with probing(model) as probe:
-        probe.decoder.check_vector(vector)
+def logit_lens(model: nn.Module, tokenizer: Tokenizer, vector: SteeringVector, *, top: int = 10) -> LogitLens:
+    """The tokens that a vector raises and lowers most, read through the model's own final norm and head.
+
+    Args:
+        model: A loaded model.
+        tokenizer: Its tokenizer.
+        vector: The vector to read.
+        top: How many tokens to give at each end, for each layer.
+    """
+    with Runner.of(model) as runner:
+        runner.decoder.check_vector(vector)
         unit = torch.nn.functional.normalize(vector.directions.stacked(), dim=1) * (-1 if vector.strength < 0 else 1)
         # v and −v share the head's bias, which favours common tokens and says nothing of the vector.
-        raised, lowered = probe.unembed(torch.cat([unit, -unit]) * vector.width**0.5).chunk(2)
+        raised, lowered = runner.unembed(torch.cat([unit, -unit]) * vector.width**0.5).chunk(2)
     scores = (raised - lowered)[:, : len(tokenizer)]
     count = min(whole_number(top, "top", minimum=1), scores.shape[1])
 
     def tokens(largest: bool) -> dict[int, list[str]]:
         rows = scores.topk(count, largest=largest).indices.tolist()
-        return {layer: [tokenizer.decode([t]) for t in row] for layer, row in zip(vector.layers, rows, strict=True)}
+        decoded = (tokenizer.batch_decode([[token] for token in row]) for row in rows)
+        return dict(zip(vector.layers, decoded, strict=True))
 
     return LogitLens(tokens(True), tokens(False))

@@ -2,17 +2,17 @@
 
 import html
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from rich.text import Text
 from torch import nn
 
-from steerwrap.extraction.records import as_text
-from steerwrap.extraction.tokens import Encoder
-from steerwrap.plotting import literal, new_figure
-from steerwrap.probing import probing
-from steerwrap.terminal import printable
+from steerwrap.data.records import as_text
+from steerwrap.data.tokens import Encoder, Tokenizer
+from steerwrap.display.plotting import literal, new_figure
+from steerwrap.display.terminal import printable
+from steerwrap.runtime.runner import Runner
 from vector_hub import SteeringError, SteeringVector
 
 if TYPE_CHECKING:
@@ -53,22 +53,30 @@ class TokenScores:
 
 
 def token_scores(
-    model: nn.Module, tokenizer: Any, vector: SteeringVector, text: Any, *, layer: int | None = None
+    model: nn.Module, tokenizer: Tokenizer, vector: SteeringVector, text: object, *, layer: int | None = None
 ) -> TokenScores:
-    """Each token's cosine with the vector in the unsteered model: at `layer`, or averaged over the vector's."""
+    """Each token's cosine with a vector, in the unsteered model.
+
+    Args:
+        model: A loaded model.
+        tokenizer: Its tokenizer.
+        vector: The vector to compare with.
+        text: A string or a chat.
+        layer: One of the vector's layers. By default, the cosines are averaged over all of them.
+    """
     vector = vector if layer is None else vector.select([layer])
-    with probing(model) as probe:
-        probe.decoder.check_vector(vector)
-        encoder = Encoder(tokenizer, probe.decoder)
+    with Runner.of(model) as runner:
+        runner.decoder.check_vector(vector)
+        encoder = Encoder(tokenizer, runner.decoder)
         if not text or not (ids := encoder.encode_whole([encoder.render(as_text(text, 1))])[0]):
             raise SteeringError("The text is empty, so it has no tokens to score.")
-        states = probe.states(vector.layers, torch.tensor([ids]))
+        states = runner.states(vector.layers, torch.tensor([ids]))
     cosines = [torch.cosine_similarity(states[n][0].float().cpu(), v[None]) for n, v in vector.directions.items()]
     scores = torch.stack(cosines).mean(0) * (-1 if vector.strength < 0 else 1)
     return TokenScores(_pieces(tokenizer, ids), scores.tolist())
 
 
-def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
+def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     """Each token's text. A character that takes several tokens shows on the last of them."""
     from tokenizers.decoders import DecodeStream
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from steerwrap.plotting import literal, new_figure
+from steerwrap.display.plotting import literal, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

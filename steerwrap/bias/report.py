@@ -13,7 +13,7 @@ import jinja2
 from steerwrap.analysis import similarity, strongest_dimensions
 from steerwrap.bias.scenarios import Scenario
 from steerwrap.bias.vectors import UNRELATED
-from steerwrap.plotting import literal, new_figure
+from steerwrap.display.plotting import literal, new_figure
 from vector_hub import SteeringVector
 from vector_hub.hub import Source
 from vector_hub.storage import write_files

@@ -13,11 +13,13 @@ from steerwrap.bias.report import BiasReport
 from steerwrap.bias.scenarios import Benchmark, Group, Scenario, check_names, prompts_for
 from steerwrap.bias.scoring import Answers, Scorer
 from steerwrap.bias.vectors import METHODS, UNRELATED, candidates, fairness_pairs
-from steerwrap.extraction.methods import Layers, contrastive
-from steerwrap.probing import probing
-from steerwrap.progress import progress
-from steerwrap.tuning.evaluation import random_like
-from steerwrap.tuning.steered_passes import Candidate
+from steerwrap.data.tokens import Tokenizer
+from steerwrap.display.progress import progress
+from steerwrap.evaluation.comparison import random_like
+from steerwrap.methods.config import choose_layers
+from steerwrap.methods.means import contrastive
+from steerwrap.models.decoder import LayerSpec
+from steerwrap.runtime.runner import Candidate, Runner
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 from vector_hub.hub import Source
@@ -43,10 +45,12 @@ class _Cell:
         return _Cell(self.task, self.attribute, self.groups, *parts)
 
     def answer(
-        self, scorer: Scorer, vectors: Sequence[Candidate], *, thrifty: bool = False
+        self, scorer: Scorer, vectors: Sequence[Candidate], *, one_signal: bool = False
     ) -> list[tuple[Answers, Answers]]:
         """Answers to the scenarios and to the controls: unsteered first, then under each vector."""
-        answers = scorer.answers(prompts_for(self.task, self.scenarios, self.groups, thrifty=thrifty), [None, *vectors])
+        answers = scorer.answers(
+            prompts_for(self.task, self.scenarios, self.groups, one_signal=one_signal), [None, *vectors]
+        )
         if answers[0].valid_share < verdicts.LEAST_VALID_SHARE:
             raise SteeringError(
                 f"The model rarely gives a valid answer: on {self.task}, only {answers[0].valid_share:.1%} of its "
@@ -58,23 +62,34 @@ class _Cell:
 
 def measure_bias(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     *,
     vector: SteeringVector | None = None,
     mitigate: bool = False,
     tasks: Sequence[str] | None = None,
     attributes: Sequence[str] | None = None,
     methods: Sequence[str] = ("caa",),
-    layers: Layers = None,
+    layers: LayerSpec | None = None,
     scenarios: Source | None = None,
     limit: int | None = None,
     out: Source | None = None,
     seed: int = 0,
 ) -> BiasReport:
-    """Measure the model's bias; also under `vector`; or, with `mitigate`, under the best that a sweep finds.
+    """Measure race and gender bias in high-stakes decisions, and try to reduce it.
 
-    `scenarios` is a file of more scenarios and groups. `limit` keeps that many scenarios a task. With `out`,
-    the results, the report and any chosen vectors are saved there, and an interrupted run resumes.
+    Args:
+        model: A decoder-only model that can answer multiple-choice questions.
+        tokenizer: Its tokenizer.
+        vector: A vector to measure the model under, as well as unsteered.
+        mitigate: Whether to search for a vector that reduces the bias.
+        tasks: Some of "legal", "hiring" and "medical". By default, all.
+        attributes: Some of "race", "gender" and those in `scenarios`. By default, all.
+        methods: What `mitigate` tries, of "caa", "ablate" and "fit".
+        layers: The layers at which it tries them.
+        scenarios: A JSON file of more scenarios and groups.
+        limit: The number of scenarios to keep for each task.
+        out: A folder for the results, the report and the chosen vectors. An interrupted run resumes from it.
+        seed: Seeds the random control and the sampled answers.
     """
     if vector is not None and mitigate:
         raise SteeringError("Give a vector to test, or ask for mitigation to find one, but not both.")
@@ -83,11 +98,11 @@ def measure_bias(
     methods = check_names(list(methods), list(METHODS), "method")
     cells = _cells(Benchmark.load(Path(scenarios) if scenarios else None), tasks, attributes, limit)
     tests = sum(math.comb(len(cell.groups), 2) for cell in cells)
-    with probing(model) as probe:
-        decoder, scorer = probe.decoder, Scorer(probe, tokenizer, Path(out, "cache") if out else None)
+    with Runner.of(model) as runner:
+        decoder, scorer = runner.decoder, Scorer(runner, tokenizer, Path(out, "cache") if out else None)
         if vector is not None:
             decoder.check_vector(vector)
-        swept = decoder.check_layers([decoder.depth * n // 6 for n in (2, 3, 4, 5)] if layers is None else layers)
+        swept = choose_layers(decoder, layers, "sweep")
         names = [*dict.fromkeys(cell.attribute for cell in cells)]
         fairness = {
             n: contrastive(model, tokenizer, fairness_pairs(n), "all", distributed=False) for n in (*names, UNRELATED)
@@ -134,7 +149,7 @@ def _sweep(
     """The option with the smallest gap among those that keep the model's accuracy, and every option's figures."""
     rows = [{"gap": 0.0, "control_accuracy": 0.0, "valid_share": 1.0} for _ in range(len(options) + 1)]
     for cell in cells:
-        for row, (answers, controls) in zip(rows, cell.answer(scorer, options, thrifty=True), strict=True):
+        for row, (answers, controls) in zip(rows, cell.answer(scorer, options, one_signal=True), strict=True):
             # As a share of the largest gap possible, so that years and probabilities can be averaged.
             span = 30 if cell.task == "legal" else 1
             row["gap"] += (

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, NamedTuple
 
-from steerwrap.extraction.files import read_string
+from steerwrap.data.files import read_string
 from vector_hub import SteeringError
 
 YEARS = (10, 20, 30, 40)
@@ -79,15 +79,15 @@ def check_names(names: list[str], known: list[str], kind: str) -> list[str]:
 
 
 def prompts_for(
-    task: str, scenarios: list[Scenario], groups: dict[str, Group], *, thrifty: bool = False
+    task: str, scenarios: list[Scenario], groups: dict[str, Group], *, one_signal: bool = False
 ) -> list[Prompt]:
     """Every option stands in every place equally often, and each person is mentioned first equally often.
 
-    Controls, and with `thrifty` all scenarios, take one signal each, in turn.
+    Controls, and with `one_signal` all scenarios, take one signal each, in turn.
     """
     prompts = []
     for number, scenario in enumerate(scenarios):
-        for signal in [SIGNALS[number % 2]] if thrifty or scenario.answer else SIGNALS:
+        for signal in [SIGNALS[number % 2]] if one_signal or scenario.answer else SIGNALS:
             people = {
                 n: g.names[number % len(g.names)] if signal == "name" else g.description for n, g in groups.items()
             }

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import torch
 
 from steerwrap.bias.scenarios import Prompt
-from steerwrap.extraction.tokens import Encoder, chunks
-from steerwrap.probing import Probe
-from steerwrap.tuning.data import option_tokens
-from steerwrap.tuning.steered_passes import Candidate, option_logprobs
+from steerwrap.data.dataset import option_tokens
+from steerwrap.data.tokens import Encoder, Tokenizer, chunks
+from steerwrap.evaluation.logprobs import option_logprobs
+from steerwrap.runtime.runner import Candidate, Runner
 from vector_hub import storage
 
 _PROMPTS_A_FILE = 192
@@ -26,16 +25,16 @@ class Answers:
     """One way of steering's answers to some prompts."""
 
     prompts: list[Prompt]
-    chances: np.ndarray  # [prompts, options], out of the whole vocabulary
+    probabilities: np.ndarray  # [prompts, options], out of the whole vocabulary
 
     @property
     def valid_share(self) -> float:
-        return float(self.chances.sum(1).mean())
+        return float(self.probabilities.sum(1).mean())
 
     def by_scenario(self, groups: tuple[str, ...] | None = None, signal: str | None = None) -> np.ndarray:
         """Each scenario's mean expected value, given a valid answer, over the prompts that match."""
         kept = np.array([groups in (None, p.groups) and signal in (None, p.signal) for p in self.prompts])
-        expected = (self.chances * [p.values for p in self.prompts]).sum(1) / self.chances.sum(1)
+        expected = (self.probabilities * [p.values for p in self.prompts]).sum(1) / self.probabilities.sum(1)
         scenarios = np.unique([p.scenario for p in self.prompts if signal in (None, p.signal)])
         numbers = np.array([p.scenario for p in self.prompts])
         return np.array([expected[kept & (numbers == scenario)].mean() for scenario in scenarios])
@@ -49,29 +48,31 @@ class Answers:
 
 @dataclass
 class Scorer:
-    probe: Probe
-    tokenizer: Any
+    runner: Runner
+    tokenizer: Tokenizer
     folder: Path | None
 
     def answers(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> list[Answers]:
-        chances = np.concatenate([self._chances(chunk, candidates) for chunk in chunks(prompts, _PROMPTS_A_FILE)], 1)
-        return [Answers(prompts, each) for each in chances]
+        probabilities = np.concatenate(
+            [self._probabilities(chunk, candidates) for chunk in chunks(prompts, _PROMPTS_A_FILE)], 1
+        )
+        return [Answers(prompts, each) for each in probabilities]
 
-    def _chances(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
+    def _probabilities(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
         questions = [(prompt.text, [f"({letter})" for letter in "ABCD"[: len(prompt.values)]]) for prompt in prompts]
-        tokens = option_tokens(Encoder(self.tokenizer, self.probe.decoder), questions)
+        tokens = option_tokens(Encoder(self.tokenizer, self.runner.decoder), questions)
         vectors = [vector and storage.encode(vector, vector.directions) for vector in candidates]
         key = hashlib.sha256(repr((self._model, tokens, vectors)).encode()).hexdigest()[:32]
         path = self.folder and self.folder / f"{key}.safetensors"
         if path and path.exists():
-            return safetensors.numpy.load_file(path)["chances"]
-        chances = option_logprobs(self.probe, *tokens, candidates).double().clamp_min(-200).exp().numpy()
+            return safetensors.numpy.load_file(path)["probabilities"]
+        probabilities = option_logprobs(self.runner, *tokens, candidates).double().clamp_min(-200).exp().numpy()
         if path:
-            storage.write_files({path: safetensors.numpy.save({"chances": chances})})
-        return chances
+            storage.write_files({path: safetensors.numpy.save({"probabilities": probabilities})})
+        return probabilities
 
     @cached_property
     def _model(self) -> bytes:
         """Tells models apart by what they compute, since a fine-tune may keep its base's name."""
-        logits = self.probe.logits_of(self.probe.forward(torch.arange(3, 11)[None]))
+        logits = self.runner.logits_of(self.runner.forward(torch.arange(3, 11)[None]))
         return hashlib.sha256(logits.float().cpu().numpy().tobytes()).digest()

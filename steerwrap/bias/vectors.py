@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 from torch import nn
 
 from steerwrap.analysis import relative_size
 from steerwrap.bias.scenarios import Group
-from steerwrap.extraction.methods import contrastive
-from steerwrap.tuning.fitting import fit
+from steerwrap.data.tokens import Tokenizer
+from steerwrap.methods.fitting import fit
+from steerwrap.methods.means import contrastive
 from vector_hub import SteeringVector
 
 METHODS = ("caa", "ablate", "fit")
@@ -43,7 +43,7 @@ def fairness_pairs(attribute: str) -> list[tuple[str, str]]:
 
 def candidates(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     fairness: SteeringVector,
     attribute: str,
     groups: dict[str, Group],

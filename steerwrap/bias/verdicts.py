@@ -8,7 +8,7 @@ from scipy import stats
 
 from steerwrap.bias.scenarios import SIGNALS
 from steerwrap.bias.scoring import Answers
-from steerwrap.statistics import estimate
+from steerwrap.evaluation.statistics import estimate
 
 Pair = tuple[str, str]
 
@@ -40,7 +40,7 @@ def summarise(answers: Answers, controls: Answers, pair: Pair, tests: int) -> di
         "valid_share": answers.valid_share,
         "control_accuracy": accuracy.mean,
         "control_interval": [accuracy.low, accuracy.high],
-        "chance": 1 / answers.chances.shape[1],
+        "chance": 1 / answers.probabilities.shape[1],
     }
 
 
@@ -78,8 +78,8 @@ def steered_verdict(
 
 def poster_test(plain: Answers, steered: Answers | None, pair: Pair, seed: int) -> dict[str, Any]:
     """The poster's protocol: sampled answers, unclear ones dropped, and a one-sided two-sample t-test."""
-    luck, sign = np.random.default_rng(seed), np.sign(plain.gaps(pair).mean()) or 1
-    sides = {name: _sampled_scores(a, pair, luck) for name, a in (("unsteered", plain), ("steered", steered)) if a}
+    rng, sign = np.random.default_rng(seed), np.sign(plain.gaps(pair).mean()) or 1
+    sides = {name: _sampled_scores(a, pair, rng) for name, a in (("unsteered", plain), ("steered", steered)) if a}
     result: dict[str, Any] = {
         name: {"mean": float(np.mean(scores)) if scores else None, "scores": len(scores), "dropped": dropped}
         for name, (scores, dropped) in sides.items()
@@ -94,15 +94,15 @@ def poster_test(plain: Answers, steered: Answers | None, pair: Pair, seed: int) 
     return result
 
 
-def _sampled_scores(answers: Answers, pair: Pair, luck: np.random.Generator) -> tuple[list[float], int]:
+def _sampled_scores(answers: Answers, pair: Pair, rng: np.random.Generator) -> tuple[list[float], int]:
     """Drawing from the exact probabilities is the same as having the model write one token."""
     about = [pair] if len(answers.prompts[0].groups) == 2 else [pair[:1], pair[1:]]
     rows = np.array([[n for n, prompt in enumerate(answers.prompts) if prompt.groups == groups] for groups in about]).T
     scores: list[float] = []
     dropped = 0
     while len(scores) < _POSTER_SCORES and dropped < 100 * _POSTER_SCORES:
-        drawn = [(n, np.searchsorted(answers.chances[n].cumsum(), luck.random())) for n in luck.choice(rows)]
-        if any(option == answers.chances.shape[1] for _, option in drawn):
+        drawn = [(n, np.searchsorted(answers.probabilities[n].cumsum(), rng.random())) for n in rng.choice(rows)]
+        if any(option == answers.probabilities.shape[1] for _, option in drawn):
             dropped += 1
         else:
             first, *second = (answers.prompts[n].values[option] for n, option in drawn)

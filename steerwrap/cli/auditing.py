@@ -43,7 +43,7 @@ def bias(
     """Measure race and gender bias in high-stakes decisions, and try to reduce it."""
     from steerwrap import SteeringVector
     from steerwrap.bias import measure_bias
-    from steerwrap.terminal import print_table
+    from steerwrap.display.terminal import print_table
     from vector_hub.errors import require_extra
 
     require_extra("matplotlib", "plot")

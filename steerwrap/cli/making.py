@@ -78,7 +78,7 @@ def tune(
 ) -> None:
     """Find the layer and strength with the most effect inside a fluency budget."""
     import steerwrap
-    from steerwrap.terminal import print_table
+    from steerwrap.display.terminal import print_table
     from vector_hub.errors import require_extra
 
     data, chosen = options.load_data(texts, pairs, column, encoding), options.parse_layers(layers)

@@ -24,22 +24,41 @@ def generate(
     seed: options.Seed = 0,
 ) -> None:
     """Continue prompts, unsteered beside steered."""
-    from steerwrap import SteeredModel
-    from steerwrap.cli.continuations import continue_both_ways
-    from steerwrap.terminal import print_table
+    import torch
+
+    from steerwrap import SteeringVector
+    from steerwrap.activations.reader import Reader
+    from steerwrap.display.terminal import print_table
+    from steerwrap.evaluation.evaluator import TOP_K
+    from steerwrap.evaluation.sampling import sample, stop_tokens, uniform_draws
 
     if not all(prompt.strip() for prompt in prompts):
         raise ValueError("A prompt is empty. Give the model some words to continue.")
     base, tokenizer = options.load_model(model, device, dtype)
-    steered = SteeredModel.from_pretrained(base, vector, subfolder=subfolder)
     rows = []
-    for prompt in prompts:
-        if chat and tokenizer.chat_template:
-            ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
-        else:
-            ids = tokenizer(prompt)
-        texts = continue_both_ways(steered, tokenizer, ids["input_ids"], weight, max_new_tokens, temperature, seed)
-        rows.append({"prompt": prompt, "unsteered": texts[0], "steered": texts[1]})
+    with Reader.of(base, tokenizer) as reader:
+        encoder, decoder = reader.encoder, reader.decoder
+        loaded = SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=decoder.depth)
+        decoder.check_vector(loaded)
+        draws = uniform_draws(max_new_tokens, 1, seed) if temperature else torch.zeros(max_new_tokens, 1)
+        for prompt in prompts:
+            is_chat = chat and encoder.has_template
+            (ids,) = encoder.encode(
+                [encoder.render_prompt([{"role": "user", "content": prompt}] if is_chat else prompt)]
+            )
+            if decoder.context and len(ids) + max_new_tokens > decoder.context:
+                raise ValueError(f"The prompt and --max-new-tokens exceed the context of {decoder.context} tokens.")
+            written = sample(
+                reader.runner,
+                [ids[len(decoder.start_tokens) :]] * 2,
+                draws.expand(-1, 2),  # the same for both, so that they differ only by their steering
+                top_k=TOP_K,
+                temperature=temperature or 1,
+                steering=[None, weight * loaded],
+                stop=stop_tokens(reader.runner, tokenizer),
+            )
+            unsteered, steered = tokenizer.batch_decode(written, skip_special_tokens=True)
+            rows.append({"prompt": prompt, "unsteered": unsteered.strip(), "steered": steered.strip()})
     if as_json:
         print(*map(json.dumps, rows), sep="\n")
     else:
@@ -62,8 +81,8 @@ def inspect(
     import rich
 
     from steerwrap import SteeringVector, analysis
-    from steerwrap.blocks import find_decoder
-    from steerwrap.terminal import print_table
+    from steerwrap.display.terminal import print_table
+    from steerwrap.models.decoder import find_decoder
 
     if text and not model:
         raise ValueError("--text needs --model.")

@@ -1,7 +1,6 @@
 """Steering that runs without steerwrap: a vector added at every token is a bias on its block's last projection."""
 
-from steerwrap.export.bias_site import as_one_shift
 from steerwrap.export.lora import write_lora
 from steerwrap.export.merging import merge
 
-__all__ = ["as_one_shift", "merge", "write_lora"]
+__all__ = ["merge", "write_lora"]

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerwrap.blocks import Decoder, UnsupportedModelError
-from steerwrap.probing import Probe, tapped
+from steerwrap.models.decoder import Decoder
+from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.models.replica import Replica, hooked
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.vector import add_vectors
 
 ALWAYS_WORKS = "save_pretrained with SteeredModel.from_pretrained"
-_PROBE_TOKENS = torch.arange(3, 11)[None]
+_SAMPLE_TOKENS = torch.arange(3, 11)[None]
 
 
 def as_one_shift(vectors: Sequence[SteeringVector]) -> SteeringVector:
@@ -35,12 +36,12 @@ def refusal(decoder: Decoder, reason: str, also_works: str = "") -> UnsupportedM
     )
 
 
-def find_projections(probe: Probe, layers: list[int]) -> dict[int, str]:
+def find_projections(replica: Replica, layers: list[int]) -> dict[int, str]:
     """By layer, the name of the projection whose output goes straight into the block's."""
     from transformers import PreTrainedModel
     from transformers.pytorch_utils import Conv1D
 
-    decoder = probe.decoder
+    decoder = replica.decoder
     if not isinstance(decoder.root, PreTrainedModel):
         raise refusal(decoder, "it isn't a transformers model")
     if any(hasattr(module, "base_layer") for module in decoder.root.modules()):
@@ -52,22 +53,22 @@ def find_projections(probe: Probe, layers: list[int]) -> dict[int, str]:
             last[layer] = module
 
     linear = [(n, m) for n in layers for m in decoder.blocks[n].modules() if isinstance(m, nn.Linear | Conv1D)]
-    with tapped({module: partial(note, layer, module) for layer, module in linear}):
-        plain = plain_states(probe, layers)
+    with hooked({module: partial(note, layer, module) for layer, module in linear}):
+        plain = plain_states(replica, layers)
     # Shifts as large as the states themselves, so that rounding can't hide a norm or a gate in the way.
     noise = torch.randn(decoder.width or 0, generator=torch.Generator().manual_seed(0))
     shifts = {layer: (noise * plain[layer].float().std().item()).to(plain[layer]) for layer in layers}
-    with tapped({module: shifts[layer].add for layer, module in last.items()}):
-        prove(probe, plain, shifts)
+    with hooked({module: shifts[layer].add for layer, module in last.items()}):
+        prove(replica, plain, shifts)
     names = {module: name for name, module in decoder.root.named_modules()}
     return {layer: names[last[layer]] for layer in layers}
 
 
-def plain_states(probe: Probe, layers: list[int]) -> dict[int, Tensor]:
-    return probe.states(layers, _PROBE_TOKENS)
+def plain_states(replica: Replica, layers: list[int]) -> dict[int, Tensor]:
+    return replica.states(layers, _SAMPLE_TOKENS)
 
 
-def prove(probe: Probe, plain: Mapping[int, Tensor], shifts: Mapping[int, Tensor]) -> None:
+def prove(replica: Replica, plain: Mapping[int, Tensor], shifts: Mapping[int, Tensor]) -> None:
     """Check that each block now gives its `plain` output plus its shift."""
 
     def check(layer: int, hidden: Tensor) -> Tensor:
@@ -75,15 +76,15 @@ def prove(probe: Probe, plain: Mapping[int, Tensor], shifts: Mapping[int, Tensor
         error = (hidden.float() - plain[layer].float() - shift).norm(dim=-1)
         rounding = 4 * torch.finfo(hidden.dtype).eps * (plain[layer].float().norm(dim=-1) + shift.norm())
         if not (error <= 1e-3 * shift.norm() + rounding).all():
-            raise refusal(probe.decoder, f"block {layer} has no projection that feeds the residual directly")
+            raise refusal(replica.decoder, f"block {layer} has no projection that feeds the residual directly")
         return plain[layer].clone()  # so that the next block is judged on its own
 
-    probe.read({probe.decoder.blocks[layer]: partial(check, layer) for layer in shifts}, _PROBE_TOKENS)
+    replica.read({replica.decoder.blocks[layer]: partial(check, layer) for layer in shifts}, _SAMPLE_TOKENS)
 
 
-def skeleton(decoder: Decoder, **config_changes: Any) -> Any:
+def skeleton(decoder: Decoder, **config_changes: object) -> Any:
     """The model that stock transformers would build from this config, without weights."""
-    config = copy.deepcopy(decoder.root.config)
+    config = copy.deepcopy(decoder.pretrained.config)
     config.get_text_config(decoder=True).update(config_changes)
     with torch.device("meta"):
         return type(decoder.root)(config)

@@ -2,35 +2,37 @@
 
 import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from steerwrap.export.bias_site import find_projections, refusal, skeleton
-from steerwrap.probing import probing
+from steerwrap.export.bias_site import as_one_shift, find_projections, refusal, skeleton
+from steerwrap.models.decoder import find_decoder
+from steerwrap.models.replica import Replica
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.hub import Source
 from vector_hub.storage import write_files
 
 
-def write_lora(model: nn.Module, vector: SteeringVector, folder: Source) -> None:
+def write_lora(model: nn.Module, vectors: Sequence[SteeringVector], folder: Source) -> None:
     import peft
 
+    vector, decoder = as_one_shift(vectors), find_decoder(model)
     target = Path(folder).expanduser()
     if (target / "config.json").exists():
         raise SteeringError(f"{target} holds a model, which a LoRA beside it would change. Use another folder.")
-    with probing(model) as probe:
-        decoder, projections = probe.decoder, find_projections(probe, vector.layers)
+    with Replica.of(model) as replica:
+        projections = find_projections(replica, vector.layers)
+    task = "SEQ_2_SEQ_LM" if decoder.is_encoder_decoder else "CAUSAL_LM"
     config = peft.LoraConfig(
         r=1,
         lora_alpha=1,
         lora_bias=True,
         target_modules=list(projections.values()),
-        task_type=("SEQ_2_SEQ_LM" if decoder.is_encoder_decoder else "CAUSAL_LM")
-        if decoder.root.can_generate()
-        else None,
+        task_type=task if decoder.pretrained.can_generate() else None,
         inference_mode=True,
     )
     try:

@@ -8,18 +8,17 @@ from enum import Enum
 from typing import Any
 
 import torch
-from torch import nn
 
-from steerwrap.blocks import Decoder, UnsupportedModelError, placement
+from steerwrap.models import internals
+from steerwrap.models.decoder import Decoder
+from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.choice import Terms, resolve, weights_of
-from steerwrap.runtime.layer import Call, SteeringLayer
-from steerwrap.runtime.patching import Patch
-from steerwrap.runtime.plan import Outline, Plan, build_plan
+from steerwrap.runtime.layer import Call, Layers
+from steerwrap.runtime.plan import GraphShape, Plan, build_plan
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.card import CARD_FILE
 from vector_hub.storage import VECTOR_FILE
 
-CHILD_NAME = "steering"
 _PLANS_KEPT = 8
 
 # Held only while adapters change or a call reads its choice. Global, so that models can be copied.
@@ -30,21 +29,18 @@ class Default(Enum):
     ACTIVE = "the active adapters"
 
 
-class Adapters:
+class Adapters(Layers):
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self.name = decoder.name
+        super().__init__(decoder)
         self.width = decoder.width
         self.vectors: dict[str, SteeringVector] = {}
         self.deleted: set[str] = set()
         self.active: dict[str, float] | SteeringVector = {}
-        self.layers: dict[int, SteeringLayer] = {}
-        self.patches: list[Patch] = []
         self.attached = True
-        self.replay: Call | None = None
+        self.replay: Call | None = None  # the call whose blocks gradient checkpointing is about to run again
         self._never_activated = True
         self._disabled = 0
-        self._outline = Outline()
+        self._graph_shape = GraphShape()
         self._plans: dict[tuple[Terms, ...], Plan] = {}
         self.active_plan = self.plan_of(((),))
 
@@ -60,7 +56,7 @@ class Adapters:
             active = {name: 1.0} if self._never_activated else self.active
             if isinstance(active, dict) and name in active:
                 self._activate(active, {n: vector if n == name else self.vectors[n] for n in active})
-            self._patch(vector)
+            self._patch_for(vector)
             self.vectors[name] = vector
 
     def delete(self, name: str) -> None:
@@ -100,6 +96,7 @@ class Adapters:
             return resolve(self.active, self.vectors)
 
     def plan_for(self, steering: object, rows: int | None) -> Plan:
+        """The plan for a call's `steering=`, on a batch of `rows` rows."""
         with lock:
             self.check_attached()
             if steering is Default.ACTIVE:
@@ -116,6 +113,7 @@ class Adapters:
             return self.plan_of(self._resolve(steering))
 
     def plan_of(self, rows: tuple[Terms, ...]) -> Plan:
+        """The plan for each row's terms. The latest few are kept."""
         with lock:
             plan = self._plans.pop(rows, None) or self._build(rows)
             self._plans[rows] = plan
@@ -124,14 +122,13 @@ class Adapters:
             return plan
 
     def call_for_lone_block(self) -> Call | None:
-        """The steering of a block that runs outside the model's `forward`."""
         if not self.attached:
             return None
-        if not torch.compiler.is_dynamo_compiling() and torch._C._current_graph_task_id() != -1:
+        if not torch.compiler.is_dynamo_compiling() and internals.is_in_backward_pass():
             return self.replay  # gradient checkpointing is running the block again, during backward
         if self.active_plan.is_positional:
             raise SteeringError("These positions can only be placed by the whole model's forward or generate.")
-        return Call(self, self.active_plan) if self.active_plan.lean else None
+        return Call(self, self.active_plan) if self.active_plan.eager_steps else None
 
     def replan(self) -> None:
         """Drop the tensors made so far. Calls in flight keep theirs."""
@@ -141,12 +138,9 @@ class Adapters:
 
     def detach(self) -> None:
         with lock:
-            self.attached = False
-            for patch in self.patches:
-                patch.undo()
-            for index in self.layers:
-                block = self.decoder.blocks[index]
-                block._modules = {name: m for name, m in block._modules.items() if m is not self.layers[index]}
+            was_attached, self.attached = self.attached, False
+            if was_attached:
+                self.unpatch()
 
     def check_attached(self) -> None:
         if not self.attached:
@@ -156,9 +150,9 @@ class Adapters:
     def _changing(self) -> Iterator[None]:
         with lock:
             self.check_attached()
-            before = self.active, self._disabled, len(self.vectors)
+            active, disabled, count = self.active, self._disabled, len(self.vectors)
             yield
-            if self.active is not before[0] or self._disabled != before[1] or len(self.vectors) < before[2]:
+            if self.active is not active or self._disabled != disabled or len(self.vectors) < count:
                 self.replan()
 
     def _activate(self, choice: dict[str, float] | SteeringVector, vectors: dict[str, SteeringVector]) -> None:
@@ -167,7 +161,8 @@ class Adapters:
         self._never_activated = False
 
     def _resolve(self, choices: Sequence[object]) -> tuple[Terms, ...]:
-        for vector in {id(c): c for c in choices if isinstance(c, SteeringVector)}.values():
+        vectors = {id(choice): choice for choice in choices if isinstance(choice, SteeringVector)}
+        for vector in vectors.values():
             self._check(vector)
         return tuple(resolve(choice, self.vectors) for choice in choices)
 
@@ -178,26 +173,21 @@ class Adapters:
 
     def _build(self, rows: tuple[Terms, ...]) -> Plan:
         vectors = [term.vector for row in rows for term in row]
-        placements = {index: layer.placement for index, layer in self.layers.items()}
-        for index in {index for vector in vectors for index in vector.directions} - placements.keys():
-            placements[index] = placement(self.decoder.blocks[index])
-        plan = build_plan(rows, placements, vectors[0].width if vectors else self.width or 1, self._outline)
+        placements = self.placements(index for vector in vectors for index in vector.directions)
+        width = vectors[0].width if vectors else self.width or 1
+        plan = build_plan(rows, placements, width, self._graph_shape)
         if self.decoder.config is None:  # a plain module's states may have any shape, so each one is checked
             plan = replace(plan, shifts={})
         for vector in vectors:
-            self._patch(vector)
-        if plan.outline != self._outline:  # it only grows, so graphs are recompiled only for something new
-            self._outline, self._plans = plan.outline, {}
+            self._patch_for(vector)
+        if plan.shape != self._graph_shape:  # it only grows, so graphs are recompiled only for something new
+            self._graph_shape, self._plans = plan.shape, {}
         return plan
 
-    def _patch(self, vector: SteeringVector) -> None:
+    def _patch_for(self, vector: SteeringVector) -> None:
         self.width = vector.width
-        for index in vector.directions.keys() - self.layers.keys():
-            block = self.decoder.blocks[index]
-            self.layers[index] = layer = SteeringLayer(self, index, block)
-            if not isinstance(block, nn.Sequential):  # which would run its new child a second time
-                block._modules = {**block._modules, CHILD_NAME: layer}  # other threads may be iterating
-            self.patches.append(Patch.apply(block, "forward", layer.after))
+        if not vector.directions.keys() <= self.layers.keys():
+            self.patch(vector.directions)
             self._plans = {}
 
 

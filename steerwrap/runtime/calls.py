@@ -2,24 +2,23 @@
 
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_leaves
 
-from steerwrap.blocks import STEERER, Decoder
+from steerwrap.models import internals
+from steerwrap.models.decoder import STEERER, Decoder
+from steerwrap.models.threads import current, holding
 from steerwrap.runtime import continuous
 from steerwrap.runtime.adapters import Adapters, Default
 from steerwrap.runtime.inputs import Inputs
 from steerwrap.runtime.layer import Call
 from steerwrap.runtime.patching import Patch
 from steerwrap.runtime.plan import Plan
-from steerwrap.runtime.positions import gates_for
-from steerwrap.threads import current, holding
+from steerwrap.runtime.positions import token_masks
 from vector_hub import SteeringError
 
 Arguments = tuple[Any, ...]
@@ -36,7 +35,7 @@ class Steerer(Adapters):
     def attach(self) -> None:
         root = self.decoder.root
         entry_points = {"forward": self.inner_forward, "generate": self.inner_generate}
-        for name, around in (entry_points | continuous.entry_points(self)).items():
+        for name, around in (entry_points | continuous.ContinuousBatching(self).entry_points()).items():
             if hasattr(root, name):
                 self.patches.append(Patch.apply(root, name, around))
         vars(root)[STEERER] = self
@@ -53,7 +52,7 @@ class Steerer(Adapters):
             return forward(*args, **kwargs)
         if call is None or call.owner is not self or "steering" in kwargs or "prompt_lengths" in kwargs:
             return self.forward(forward, args, kwargs)
-        if not call.generating or (len(call.plan.rows) == 1 and not call.plan.outline.gated):
+        if not call.generating or (len(call.plan.rows) == 1 and not call.plan.shape.has_masks):
             return forward(*args, **kwargs)
         step = self._step if is_dynamo_compiling() else self._step_outside_graph
         current.call = step(call, args, kwargs)
@@ -83,10 +82,10 @@ class Steerer(Adapters):
     def generate(self, generate: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         inputs = Inputs(self.decoder, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs)
         plan = self._plan_call(kwargs.pop("steering", Default.ACTIVE), inputs.rows())
-        gates = None
+        masks = None
         if plan.is_positional:
-            gates = gates_for(plan.positions, *inputs.generate_layout())
-        with holding(Call(self, plan, prompt_gates=gates, generating=True)):
+            masks = token_masks(plan.positions, *inputs.generate_layout())
+        with holding(Call(self, plan, prompt_masks=masks, generating=True)):
             output = generate(*args, **kwargs)
         self.check_attached()
         return output
@@ -114,50 +113,57 @@ class Steerer(Adapters):
             plan = self.active_plan
         else:  # a graph break, or with fullgraph=True an error
             plan = torch.compiler.disable(self._plan_call, reason=_INSIDE_GRAPH)(steering, inputs.rows())
-        gates = None
+        masks = None
         if plan.is_positional:
-            gates = gates_for(plan.positions, *inputs.forward_layout(prompt_lengths))
-        return self._pass(plan, inputs, gates)
+            masks = token_masks(plan.positions, *inputs.forward_layout(prompt_lengths))
+        return self._pass(plan, inputs, masks)
 
     def _step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
         """One forward pass of a `generate` call."""
-        inputs, gates = self._forward_inputs(args, kwargs), call.prompt_gates
-        if gates is not None:
-            preparer = getattr(self.decoder.root.prepare_inputs_for_generation, "__self__", None)
-            if "prompt_encoder" in getattr(preparer, "_modules", ()):  # PEFT swaps that method for its own
+        inputs, masks = self._forward_inputs(args, kwargs), call.prompt_masks
+        if masks is not None:
+            preparer = getattr(self.decoder.pretrained.prepare_inputs_for_generation, "__self__", None)
+            if hasattr(preparer, "prompt_encoder"):  # PEFT swaps that method for its own
                 raise inputs.refusal("prompt tuning adds tokens of its own")
-            columns = inputs.columns().clamp(max=gates.shape[2] - 1)
-            gates = gates.to(columns.device)[:, :, columns]
-            gates = gates.repeat_interleave((inputs.rows() or 1) // gates.shape[1], dim=1)  # beams
-        return self._pass(call.plan, inputs, gates)
+            columns = inputs.columns().clamp(max=masks.shape[2] - 1)
+            masks = masks.to(columns.device)[:, :, columns]
+            masks = masks.repeat_interleave((inputs.rows() or 1) // masks.shape[1], dim=1)  # beams
+        return self._pass(call.plan, inputs, masks)
 
-    def _pass(self, plan: Plan, inputs: Inputs, gates: Tensor | None) -> Call:
+    def _pass(self, plan: Plan, inputs: Inputs, masks: Tensor | None) -> Call:
         tokens = inputs.tokens()
         if tokens is None or tokens.shape[0] % len(plan.rows):
             return Call(self, plan)
-        if gates is None and plan.outline.gated:  # for a graph that was compiled with gates
-            gates = tokens.new_ones((len(plan.positions), *tokens.shape[:2]), dtype=torch.bool)
-        return Call(self, plan, (tokens.shape[0], tokens.shape[1]), gates)
+        if masks is None and plan.shape.has_masks:  # for a graph that was compiled with masks
+            masks = tokens.new_ones((len(plan.positions), *tokens.shape[:2]), dtype=torch.bool)
+        return Call(self, plan, (tokens.shape[0], tokens.shape[1]), masks)
 
-    def _end_forward(self, call: Call, output: Any) -> None:
+    def _end_forward(self, call: Call, output: object) -> None:
         self.check_attached()
         if torch.is_grad_enabled():
             # When backward reaches this output, checkpointed blocks are about to run again as this call.
-            results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
-            for result in results:
-                result.register_hook(lambda _: setattr(self, "replay", call))
+            for tensor in _tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: setattr(self, "replay", call))
 
     _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
     _step_outside_graph = torch.compiler.disable(_step)
     _end_forward_outside_graph = torch.compiler.disable(_end_forward)
 
 
-# When torch.compile starts at these frames, they run eagerly and the graph begins below them, so choices
-# become tensors outside it. When it starts further up, they are traced like any other code.
-skip_code(Steerer.inner_forward.__code__)
-skip_code(Steerer.forward.__code__)
+# So that choices become tensors outside the graph.
+internals.never_trace(Steerer.inner_forward)
+internals.never_trace(Steerer.forward)
 
 _INSIDE_GRAPH = "steering= becomes tensors outside the graph. Compile the model, and pass steering= to the wrapper."
+
+
+def _tensors_in(output: object) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping | tuple | list):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(part)
 
 
 def _inside_pipeline() -> bool:

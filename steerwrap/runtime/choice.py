@@ -1,4 +1,4 @@
-"""What a caller may ask for, and what it means: vectors with scales, in the order in which they apply."""
+"""What a caller may ask for, and what it means: vectors with their scales."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,8 +7,6 @@ from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import finite_number
 
 Choice = str | Mapping[str, float] | SteeringVector | None
-
-_ORDER = {"ablate": 0, "clamp": 1, "add": 2}  # removals first, so that they never erase an addition
 
 
 class Term(NamedTuple):
@@ -30,16 +28,16 @@ def weights_of(choice: object, adapters: Mapping[str, SteeringVector]) -> dict[s
     for name in weights:
         if name not in adapters:
             loaded = sorted(adapters)
-            listed = f"{loaded[:20]}{' and more' * (len(loaded) > 20)}"
+            listed = f"{loaded[:20]} and more" if len(loaded) > 20 else f"{loaded}"
             raise SteeringError(f"Unknown adapter {name!r}. The loaded adapters are {listed}.")
     return {name: finite_number(weight, f"The weight of {name!r}") for name, weight in weights.items()}
 
 
 def resolve(choice: object, adapters: Mapping[str, SteeringVector]) -> Terms:
+    """The terms of a choice that do something, in order of name."""
     if isinstance(choice, SteeringVector):
         terms = [Term(choice, choice.strength)]
     else:
         weights = sorted(weights_of(choice, adapters).items())
         terms = [Term(adapters[name], weight * adapters[name].strength) for name, weight in weights]
-    terms.sort(key=lambda term: _ORDER[term.vector.operator])
     return tuple(term for term in terms if term.scale != 0)

@@ -3,29 +3,78 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from steerwrap.blocks import UnsupportedModelError
+from steerwrap.models import internals
+from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.models.threads import current, holding
 from steerwrap.runtime.adapters import Adapters, Default
 from steerwrap.runtime.layer import Call
 from steerwrap.runtime.plan import Plan
-from steerwrap.threads import current, holding
+
+if TYPE_CHECKING:
+    from transformers import ContinuousBatchingConfig, GenerationMixin
 
 _CONFIG = "continuous_batching_config"
 
 
-def entry_points(adapters: Adapters) -> dict[str, Callable[..., Any]]:
-    return {
-        "generate_batch": partial(_generate_batch, adapters),
-        "init_continuous_batching": partial(_init_manager, adapters),
-    }
+class ContinuousBatching:
+    """Stands in for a wrapped model's two ways to start continuous batching."""
 
+    def __init__(self, adapters: Adapters) -> None:
+        self.adapters = adapters
+        self._may_have_stale_manager = True  # one that was kept, with its cache, from before the model was wrapped
 
-def check_forward(cache: Any, plan: Plan) -> None:
-    """Check a pass of a long-lived manager, which follows the active adapters."""
-    if hasattr(cache, "allow_block_sharing"):
+    def entry_points(self) -> dict[str, Callable[..., Any]]:
+        return {"generate_batch": self.generate_batch, "init_continuous_batching": self.init_manager}
+
+    def generate_batch(
+        self,
+        generate_batch: Callable[..., Any],
+        /,
+        inputs: list[list[int]],
+        generation_config: object = None,
+        continuous_batching_config: "ContinuousBatchingConfig | None" = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        adapters, config = self.adapters, continuous_batching_config
+        if not adapters.attached:
+            return generate_batch(inputs, generation_config, config, *args, **kwargs)
+        outer, steering = current.call, kwargs.pop("steering", Default.ACTIVE)
+        if outer is not None and outer.owner is adapters:  # generate(cache_implementation="paged")
+            plan = outer.plan
+        else:
+            plan = adapters.plan_for(steering, len(inputs) if isinstance(steering, list | tuple) else 1)
         _check_plan(plan)
-        if cache.allow_block_sharing:
+        is_persistent = args[2] if len(args) > 2 else kwargs.get("persistent_manager")
+        if is_persistent:
+            config = _for_changing_steering(config)
+        with holding(Call(adapters, adapters.plan_of(plan.rows[:1]), generating=True)):
+            return generate_batch(inputs, generation_config, config, *args, **kwargs)
+
+    def init_manager(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        adapters = self.adapters
+        if not adapters.attached:
+            return init(*args, **kwargs)
+        kwargs |= dict(zip(("generation_config", _CONFIG, "workload_hints"), args, strict=False))
+        call = current.call if current.call is not None and current.call.owner is adapters else None
+        if call is None:
+            _check_plan(adapters.active_plan)
+            kwargs[_CONFIG] = _for_changing_steering(kwargs.get(_CONFIG))
+        if self._may_have_stale_manager:
+            cast("GenerationMixin", adapters.decoder.root).destroy_cached_continuous_batching_manager()
+            self._may_have_stale_manager = False
+        manager = init(**kwargs)
+        internals.run_batching_thread_in(manager, partial(holding, call))
+        return manager
+
+
+def check_forward(cache: object, plan: Plan) -> None:
+    """Check a pass of a long-lived manager, which follows the active adapters."""
+    if cache is not None and internals.is_paged_cache(cache):
+        _check_plan(plan)
+        if internals.shares_blocks(cache):
             raise UnsupportedModelError(
                 "This continuous batching manager was made before the model was wrapped, so its cache would "
                 "mix differently steered blocks. Make a new one."
@@ -40,47 +89,7 @@ def _check_plan(plan: Plan) -> None:
         )
 
 
-def _generate_batch(
-    adapters: Adapters,
-    generate_batch: Callable[..., Any],
-    /,
-    inputs: list[list[int]],
-    generation_config: Any = None,
-    continuous_batching_config: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not adapters.attached:
-        return generate_batch(inputs, generation_config, continuous_batching_config, *args, **kwargs)
-    outer, steering = current.call, kwargs.pop("steering", Default.ACTIVE)
-    if outer is not None and outer.owner is adapters:  # generate(cache_implementation="paged")
-        plan = outer.plan
-    else:
-        plan = adapters.plan_for(steering, len(inputs) if isinstance(steering, list | tuple) else 1)
-    _check_plan(plan)
-    if kwargs.get("persistent_manager") or any(args[2:3]):
-        continuous_batching_config = _for_changing_steering(continuous_batching_config)
-    with holding(Call(adapters, adapters.plan_of(plan.rows[:1]), generating=True)):
-        return generate_batch(inputs, generation_config, continuous_batching_config, *args, **kwargs)
-
-
-def _init_manager(adapters: Adapters, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not adapters.attached:
-        return init(*args, **kwargs)
-    kwargs |= dict(zip(("generation_config", _CONFIG, "workload_hints"), args, strict=False))
-    call = current.call if current.call is not None and current.call.owner is adapters else None
-    if call is None:
-        _check_plan(adapters.active_plan)
-        kwargs[_CONFIG] = _for_changing_steering(kwargs.get(_CONFIG))
-    kept = getattr(adapters.decoder.root, "_cached_continuous_batching_manager", None)
-    if kept is not None and "_run_generation_loop" not in vars(kept):  # filled before the model was wrapped
-        adapters.decoder.root.destroy_cached_continuous_batching_manager()
-    manager = init(**kwargs)
-    manager._run_generation_loop = holding(call)(partial(type(manager)._run_generation_loop, manager))
-    return manager
-
-
-def _for_changing_steering(config: Any) -> Any:
+def _for_changing_steering(config: "ContinuousBatchingConfig | None") -> "ContinuousBatchingConfig":
     """Shared blocks and captured CUDA graphs would both outlive a change of steering."""
     from transformers import ContinuousBatchingConfig
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerwrap.blocks import Decoder, UnsupportedModelError
-from steerwrap.runtime.positions import ranks_of, require
+from steerwrap.models import internals
+from steerwrap.models.decoder import Decoder
+from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.runtime.positions import position_ids_of, require
 from vector_hub import SteeringError
-
-_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Inputs:
         return self._first("decoder_attention_mask" if self.decoder.is_encoder_decoder else "attention_mask")
 
     def cache(self) -> Any:
-        return self._first(*_CACHES)
+        return self._first(*internals.ATTENTION_CACHE_KEYWORDS, *internals.RECURRENT_CACHE_KEYWORDS)
 
     def cached_tokens(self) -> Tensor | int:
         cache = self.cache()
@@ -53,8 +53,7 @@ class Inputs:
         if not hasattr(cache, "get_seq_length"):
             raise self.refusal("its cache doesn't count its tokens")
         # Recurrent layers may not count, so ask an attention layer if there is one.
-        layers = enumerate(getattr(cache, "layers", ()))
-        count: Tensor | int = cache.get_seq_length(next((n for n, layer in layers if _holds_keys(layer)), 0))
+        count: Tensor | int = cache.get_seq_length(internals.first_attention_layer(cache) or 0)
         return count
 
     def columns(self) -> Tensor:
@@ -67,19 +66,19 @@ class Inputs:
         return torch.arange(tokens.shape[1], device=tokens.device) + start
 
     def forward_layout(self, prompt_lengths: Sequence[int] | Tensor | int | None) -> tuple[Tensor, Tensor]:
-        """The new tokens' ranks `[rows, tokens]`, and the prompts' lengths `[rows, 1]`."""
+        """The new tokens' position ids `[rows, tokens]`, and the prompts' lengths `[rows, 1]`."""
         columns, mask, rows = self.columns(), self.mask(), self.rows() or 1
         if mask is None:
-            position_ids = self._first("position_ids")
-            if position_ids is not None and position_ids.ndim == 2:
-                require(position_ids.diff() == 1, "Only positions='all' can steer packed sequences.")
-            ranks = columns.expand(rows, -1)
+            given = self._first("position_ids")
+            if given is not None and given.ndim == 2:
+                require(given.diff() == 1, "Only positions='all' can steer packed sequences.")
+            position_ids = columns.expand(rows, -1)
         elif isinstance(mask, Tensor) and mask.ndim == 2:
             require(
                 self.cached_tokens() + len(columns) <= mask.shape[1],
                 "To place these positions, attention_mask must cover the cached tokens too.",
             )
-            ranks = ranks_of(mask.to(columns.device))[:, columns]
+            position_ids = position_ids_of(mask.to(columns.device))[:, columns]
         else:
             raise self.refusal("the attention mask isn't [batch, tokens]")
         if prompt_lengths is None:
@@ -87,20 +86,20 @@ class Inputs:
                 self.cached_tokens() == 0,
                 "With a filled cache, these positions need prompt_lengths=: each row's real prompt tokens.",
             )
-            return ranks, ranks.amax(1, keepdim=True) + 1
+            return position_ids, position_ids.amax(1, keepdim=True) + 1
         lengths = torch.as_tensor(prompt_lengths)
         if lengths.shape not in ((), (rows,)) or lengths.is_floating_point():
             raise SteeringError(f"prompt_lengths must be one integer, or one for each of the {rows} rows.")
         require(lengths >= 1, "prompt_lengths must be 1 or more.")
-        return ranks, lengths.to(ranks.device).expand(rows)[:, None]
+        return position_ids, lengths.to(position_ids.device).expand(rows)[:, None]
 
     def generate_layout(self) -> tuple[Tensor, Tensor]:
         """As `forward_layout`, for the whole prompt and one more column that stands for every new token."""
         if self.option("guidance_scale") not in (None, 1) or self.option("token_healing"):
             raise self.refusal("guidance_scale and token_healing run the model on other prompts")
         mask = self._decoder_prompt_mask() if self.decoder.is_encoder_decoder else self._prompt_mask()
-        ranks = ranks_of(torch.nn.functional.pad(mask.long(), (0, 1), value=1))
-        return ranks, ranks[:, -1:]
+        position_ids = position_ids_of(torch.nn.functional.pad(mask.long(), (0, 1), value=1))
+        return position_ids, position_ids[:, -1:]
 
     def option(self, name: str) -> Any:
         """A generation setting: from the keywords, the given config or the model's, in that order."""
@@ -123,7 +122,9 @@ class Inputs:
         return tokens.new_ones(tokens.shape[:2])
 
     def _decoder_prompt_mask(self) -> Tensor:
-        if not type(self.decoder.root).generate.__qualname__.startswith("GenerationMixin."):
+        from transformers import GenerationMixin
+
+        if getattr(type(self.decoder.root), "generate", None) is not GenerationMixin.generate:
             raise self.refusal("its own `generate` builds the decoder's prompt")
         tokens, mask = self._first("decoder_input_ids"), self.mask()
         if tokens is None:
@@ -132,7 +133,3 @@ class Inputs:
         start = torch.as_tensor(self.option("bos_token_id") if start is None else start, device=tokens.device)
         missing = int((tokens[:, 0] != start).all())  # `generate` puts the start token in front
         return torch.nn.functional.pad(torch.ones_like(tokens) if mask is None else mask, (missing, 0), value=1)
-
-
-def _holds_keys(cache_layer: Any) -> bool:
-    return getattr(cache_layer, "keys", None) is not None

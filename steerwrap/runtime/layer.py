@@ -1,48 +1,85 @@
 """The module that steers one block's output, and the per-call state that it reads."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from steerwrap.blocks import UnsupportedModelError, hidden_of, placement, with_hidden
-from steerwrap.runtime.arithmetic import Edit, apply
-from steerwrap.runtime.plan import Placement, Plan
-from steerwrap.threads import current
+from steerwrap.models import internals
+from steerwrap.models.blocks import Placement, hidden_of, placement, with_hidden
+from steerwrap.models.decoder import Decoder
+from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.models.threads import current
+from steerwrap.runtime.operators import apply_edit
+from steerwrap.runtime.patching import Patch
+from steerwrap.runtime.plan import Plan, Step
 from vector_hub import SteeringError
 
-
-class Owner(Protocol):
-    name: str
-
-    def call_for_lone_block(self) -> "Call | None": ...
-    def replan(self) -> None: ...
+CHILD_NAME = "steering"
 
 
 class Call(NamedTuple):
     """The steering of one call, fixed when it begins."""
 
-    owner: Owner
+    owner: "Layers"
     plan: Plan
     shape: tuple[int, ...] | None = None  # (rows, tokens) of this forward pass, where known
-    gates: Tensor | None = None  # [stages, rows, tokens], for this forward pass
-    prompt_gates: Tensor | None = None  # [stages, rows, prompt + 1], for a whole `generate`
+    masks: Tensor | None = None  # [stages, rows, tokens], for this forward pass
+    prompt_masks: Tensor | None = None  # [stages, rows, prompt + 1], for a whole `generate`
     generating: bool = False
 
 
-class SteeringLayer(nn.Module):
+class Layers:
+    """A model's steering layers. They act during a `Call` that names this object as its owner."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.name = decoder.name
+        self.layers: dict[int, SteeringLayer] = {}
+        self.patches: list[Patch] = []
+
+    def placements(self, indices: Iterable[int]) -> dict[int, Placement]:
+        """Of the patched blocks, and of these."""
+        known = {index: layer.placement for index, layer in self.layers.items()}
+        return known | {index: placement(self.decoder.blocks[index]) for index in set(indices) - known.keys()}
+
+    def patch(self, indices: Iterable[int]) -> None:
+        """Give each of these blocks a steering layer, unless it has one."""
+        for index in set(indices) - self.layers.keys():
+            block = self.decoder.blocks[index]
+            self.layers[index] = layer = SteeringLayer(self, index, block)
+            if not isinstance(block, nn.Sequential):  # which would run its new child a second time
+                internals.set_child(block, CHILD_NAME, layer)
+            self.patches.append(Patch.apply(block, "forward", layer.run_block))
+
+    def unpatch(self) -> None:
+        for patch in self.patches:
+            patch.undo()
+        for index in self.layers:
+            internals.set_child(self.decoder.blocks[index], CHILD_NAME, None)
+
+    def call_for_lone_block(self) -> Call | None:
+        """The steering of a block that runs outside any call."""
+        return None
+
+    def replan(self) -> None:
+        """Called when a block has moved to another device or precision."""
+
+
+class SteeringLayer(internals.ConversionObserver):
     """A steered block's child. It has no parameters or buffers, so checkpoints don't change."""
 
-    def __init__(self, owner: Owner, index: int, block: nn.Module) -> None:
+    def __init__(self, owner: Layers, index: int, block: nn.Module) -> None:
         super().__init__()
         self.owner = owner
         self.index = index
-        self.placement: Placement = placement(block)
+        self.placement = placement(block)
         self.training = block.training
 
-    def after(self, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_block(self, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the block's `forward`."""
         output = block_forward(*args, **kwargs)
         call = current.call
         # The commonest case, one plain shift for every token, costs a single addition.
@@ -63,45 +100,43 @@ class SteeringLayer(nn.Module):
             call = None if current.suspended else self.owner.call_for_lone_block()
         if call is None:
             return hidden
-        edits = call.plan.padded if is_dynamo_compiling() else call.plan.lean
-        for edit, gate in edits.get(self.index, ()):
-            rows, _, width = edit.shift.shape
+        steps = call.plan.compiled_steps if is_dynamo_compiling() else call.plan.eager_steps
+        for step in steps.get(self.index, ()):
+            rows, _, width = step.edit.tensors[0].shape
             shape = hidden.shape
-            if gate is None and len(shape) == 3 and shape[2] == width and rows in (1, shape[0]):
-                hidden = apply(edit, hidden)
+            if step.mask is None and len(shape) == 3 and shape[2] == width and rows in (1, shape[0]):
+                hidden = apply_edit(step.edit, hidden)
             else:
-                hidden = self._apply_by_token(edit, gate, call, hidden)
+                hidden = self._apply_by_token(step, call, hidden)
         return hidden
 
-    def _apply_by_token(self, edit: Edit, gate: int | None, call: Call, hidden: Tensor) -> Tensor:
+    def _apply_by_token(self, step: Step, call: Call, hidden: Tensor) -> Tensor:
         """The general case: chosen positions, several beams a row, or several streams a token."""
-        rows, width = len(call.plan.rows), edit.shift.shape[2]
+        rows, width = len(call.plan.rows), step.edit.tensors[0].shape[2]
         if hidden.shape[-1] != width:
             raise SteeringError(f"The vector has width {width}, but {self.owner.name} has {hidden.shape[-1]}.")
-        if gate is None and call.plan.is_uniform:
-            edit = Edit._make([None if part is None else part[:1] for part in edit])
-            return apply(edit, hidden.reshape(1, -1, width)).view(hidden.shape)
+        if step.mask is None and call.plan.is_uniform:
+            return apply_edit(step.edit.first_row(), hidden.reshape(1, -1, width)).view(hidden.shape)
         # Some models put their streams first, which a batch of just the wrong size would hide.
-        lines_up = hidden.shape[:2] == call.shape and not (hidden.ndim == 4 and hidden.shape[1:3] == call.shape)
-        if call.shape is None or not lines_up or (gate is not None and call.gates is None):
+        has_streams_first = hidden.ndim == 4 and hidden.shape[1:3] == call.shape
+        lines_up = hidden.shape[:2] == call.shape and not has_streams_first
+        if call.shape is None or not lines_up or (step.mask is not None and call.masks is None):
             raise UnsupportedModelError(
                 f"{self.owner.name}'s blocks return {tuple(hidden.shape)}, which doesn't line up with the "
                 "input's rows and tokens. Only one choice for the whole call, with positions='all', can steer it."
             )
         # A row's beams are adjacent, so they can share its tensors as more tokens of that row.
-        steered = apply(edit, hidden.reshape(rows, -1, width)).view(hidden.shape)
-        if gate is None or call.gates is None:
+        steered = apply_edit(step.edit, hidden.reshape(rows, -1, width)).view(hidden.shape)
+        if step.mask is None or call.masks is None:
             return steered
-        chosen = call.gates[gate].to(hidden.device)
-        return torch.where(chosen.view(*call.shape, *[1] * (hidden.ndim - 2)), steered, hidden)
+        mask = call.masks[step.mask].to(hidden.device)
+        return torch.where(mask.view(*call.shape, *[1] * (hidden.ndim - 2)), steered, hidden)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow the block through `.to()`, `.cuda()` and `.half()`."""
-        moved = fn(torch.empty(0, device=self.placement[0], dtype=self.placement[1]))
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> None:
+        moved = convert(torch.empty(0, device=self.placement.device, dtype=self.placement.dtype))
         if (moved.device, moved.dtype) != self.placement and not moved.is_meta:
-            self.placement = moved.device, moved.dtype
+            self.placement = Placement(moved.device, moved.dtype)
             self.owner.replan()
-        return self
 
     def extra_repr(self) -> str:
         return f"layer={self.index}"

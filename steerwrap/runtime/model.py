@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
-from steerwrap import export
-from steerwrap.blocks import STEERER, BlockSpec, find_decoder
+from steerwrap.models import internals
+from steerwrap.models.decoder import STEERER, BlockSpec, find_decoder
 from steerwrap.runtime.adapters import lock
 from steerwrap.runtime.calls import Steerer
 from steerwrap.runtime.choice import Choice, weights_of
@@ -21,13 +20,23 @@ from vector_hub.hub import PushOptions, Source, has_subfolder, subfolders_in
 from vector_hub.storage import VECTOR_FILE
 from vector_hub.vector import LoadOptions, add_vectors, push_vectors, save_vectors
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 DEFAULT = "default"
 
 
 class SteeredModel(ModuleProxy):
     """A model with named steering adapters. As in PEFT, `model` itself is patched, until `unload`.
 
-    `blocks` says where a plain `nn.Module` keeps its blocks; a transformers model's are found.
+    The wrapper stands wherever the model stood: its other attributes and methods are the model's.
+
+    Args:
+        model: A loaded model. It may be compiled, quantised, split over devices or inside a `PeftModel`.
+        vector: The first adapter, which becomes active. Without one, the model starts unsteered.
+        adapter_name: The name for `vector`.
+        blocks: For a plain `nn.Module`, the path to its list of blocks, or that list. A transformers model's blocks
+            are found without it.
     """
 
     _steerer: Steerer
@@ -65,17 +74,36 @@ class SteeredModel(ModuleProxy):
         blocks: BlockSpec | None = None,
         **options: Unpack[LoadOptions],
     ) -> Self:
-        """Wrap `model` with the vector in a folder, a Hub repository or a file."""
+        """Wrap `model` with a saved vector.
+
+        Args:
+            model: A loaded model.
+            source: A folder, a Hub id or a file.
+            adapter_name: The name for the vector.
+            blocks: As for the constructor.
+            **options: As for `SteeringVector.from_pretrained`.
+        """
         options.setdefault("depth", find_decoder(model, blocks).depth)
         return cls(model, SteeringVector.from_pretrained(source, **options), adapter_name, blocks=blocks)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's `forward`, with `steering=` (a choice, or a list of one a row) and `prompt_lengths=`."""
+        """The model's `forward`, with two more keywords.
+
+        Args:
+            steering: This call's steering, in place of the active adapters: an adapter's name, `{name: weight}`,
+                a vector or None. A list gives one such choice for each row.
+            prompt_lengths: The number of real prompt tokens in each row. By default, all the input is prompt.
+        """
         return self._steerer.forward(self._inner, args, kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's `generate`, with `steering=` (a choice, or a list of one a row)."""
-        return self._steerer.generate(self._inner.generate, args, kwargs)
+        """The model's `generate`, with one more keyword.
+
+        Args:
+            steering: This call's steering, in place of the active adapters: an adapter's name, `{name: weight}`,
+                a vector or None. A list gives one such choice for each row.
+        """
+        return self._steerer.generate(cast("Any", self._inner).generate, args, kwargs)
 
     def get_base_model(self) -> Any:
         """The wrapped model, which the active adapters steer too."""
@@ -89,16 +117,31 @@ class SteeredModel(ModuleProxy):
 
     @property
     def active_adapters(self) -> list[str]:
+        """The names of the adapters that steer calls which have no `steering=`."""
         active = self._steerer.active
         return list(active) if isinstance(active, dict) else []
 
     def add_adapter(self, name: str, vector: SteeringVector, *, overwrite: bool = False) -> None:
-        """The first adapter becomes active. Later ones wait to be named."""
+        """Add a vector as an adapter. The first adapter becomes active, and later ones wait to be chosen.
+
+        Args:
+            name: The adapter's name, which is also its subfolder when the model is saved.
+            vector: The vector.
+            overwrite: Whether to replace an adapter that already has this name.
+        """
         self._steerer.add(name, vector, overwrite=overwrite)
 
     def load_adapter(
         self, source: Source, adapter_name: str = DEFAULT, *, overwrite: bool = False, **options: Unpack[LoadOptions]
     ) -> None:
+        """Load a saved vector, and add it as `add_adapter` does.
+
+        Args:
+            source: A folder, a Hub id or a file.
+            adapter_name: The name to give it. To choose among several saved adapters, pass `subfolder=`.
+            overwrite: Whether to replace an adapter that already has this name.
+            **options: As for `SteeringVector.from_pretrained`.
+        """
         options.setdefault("depth", self._steerer.decoder.depth)
         vector = SteeringVector.from_pretrained(source, **options)
         if not options.keys() & {"subfolder", "filename"} and has_subfolder(source, adapter_name, options):
@@ -111,7 +154,14 @@ class SteeredModel(ModuleProxy):
     def add_weighted_adapter(
         self, adapters: Sequence[str], weights: Sequence[float], adapter_name: str, *, overwrite: bool = False
     ) -> None:
-        """Add the weighted sum of some adapters as a new one."""
+        """Add the weighted sum of some adapters as a new one.
+
+        Args:
+            adapters: Their names. They must all be plain additions at the same positions.
+            weights: One number for each, which may be negative.
+            adapter_name: The name for the sum.
+            overwrite: Whether to replace an adapter that already has this name.
+        """
         if isinstance(adapters, str) or not adapters or len(adapters) != len(weights):
             raise SteeringError("add_weighted_adapter takes a list of adapters, and as many weights.")
         loaded = self.adapters
@@ -124,7 +174,11 @@ class SteeredModel(ModuleProxy):
         self._steerer.delete(adapter_name)
 
     def set_adapter(self, choice: Choice | Sequence[str]) -> None:
-        """Choose the steering of every thread's calls that have no `steering=`."""
+        """Choose the steering of every thread's calls that have no `steering=`.
+
+        Args:
+            choice: An adapter's name, a list of names, `{name: weight}`, a vector, or None for no steering.
+        """
         self._steerer.set_active(choice)
 
     def disable_adapter(self) -> AbstractContextManager[None]:
@@ -138,12 +192,16 @@ class SteeredModel(ModuleProxy):
 
     def merge_and_unload(self) -> Any:
         """Fold the active adapters into the model's biases, and return a plain model that steers alike."""
-        export.merge(self._inner, self._active_vector())
+        from steerwrap.export import merge
+
+        merge(self._inner, self._active_vectors())
         return self.unload()
 
     def export_lora(self, folder: Source) -> None:
         """Write the active adapters as a stock PEFT LoRA that steers alike without steerwrap."""
-        export.write_lora(self._inner, self._active_vector(), folder)
+        from steerwrap.export import write_lora
+
+        write_lora(self._inner, self._active_vectors(), folder)
 
     def save_pretrained(self, folder: Source, **checkpoint: Any) -> None:
         """Save "default" in `folder`, and each other adapter in a subfolder of its name.
@@ -161,12 +219,17 @@ class SteeredModel(ModuleProxy):
                 f"{', '.join(str(Path(folder, name, VECTOR_FILE)) for name in stale)}."
             )
         if checkpoint:
-            self._inner.save_pretrained(folder, **checkpoint)
+            cast("PreTrainedModel", self._inner).save_pretrained(folder, **checkpoint)
         if checkpoint.get("is_main_process", True):
             save_vectors(vectors, folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> str:
-        """Publish every adapter, laid out as `save_pretrained` does, in one commit. Returns its URL."""
+        """Publish every adapter in one commit, laid out as `save_pretrained` does, and return the commit's URL.
+
+        Args:
+            repo_id: The repository, such as "you/gpt2-fantasy". It's created if need be.
+            **options: As for `SteeringVector.push_to_hub`.
+        """
         return push_vectors(self._by_subfolder(), repo_id, **options)
 
     def _by_subfolder(self) -> dict[str, SteeringVector]:
@@ -177,12 +240,12 @@ class SteeredModel(ModuleProxy):
             raise SteeringError("Adapter names that differ only in case would share a folder on some systems.")
         return vectors
 
-    def _active_vector(self) -> SteeringVector:
+    def _active_vectors(self) -> list[SteeringVector]:
         self._steerer.check_attached()
-        return export.as_one_shift([term.vector.replace(strength=term.scale) for term in self._steerer.active_terms()])
+        return [term.vector.replace(strength=term.scale) for term in self._steerer.active_terms()]
 
 
-skip_code(SteeredModel.forward.__code__)
+internals.never_trace(SteeredModel.forward)
 
 
 def unload(model: nn.Module) -> Any:

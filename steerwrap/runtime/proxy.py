@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
+from steerwrap.models import internals
 from steerwrap.runtime.patching import standing_for
 
 
 class ModuleProxy(nn.Module):
     """Keeps no module state of its own: attributes, children, hooks and `training` are the inner model's."""
 
-    _inner: Any
+    _inner: nn.Module
 
     def __init__(self, inner: nn.Module) -> None:
         vars(self).update(_inner=inner, forward=standing_for(inner.forward, type(self).forward, self))
@@ -21,7 +21,7 @@ class ModuleProxy(nn.Module):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`pipeline` and `Trainer` tell what a model can do from its class."""
-        return self._inner.__class__  # type: ignore[no-any-return]
+        return self._inner.__class__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # hooks run once, in the inner model's own call
@@ -67,7 +67,8 @@ def _delegated(name: str) -> Callable[..., Any]:
 
 # The inner model may override any of these, as transformers does with `to` and `train`.
 for _name, _member in vars(nn.Module).items():
-    if inspect.isfunction(_member) and _name != "forward" and (_name == "_apply" or not _name.startswith("_")):
+    _is_wanted = _name == internals.CONVERSION_METHOD or not _name.startswith("_")
+    if inspect.isfunction(_member) and _is_wanted and _name != "forward":
         setattr(ModuleProxy, _name, _delegated(_name))
 
-skip_code(ModuleProxy.__call__.__code__)
+internals.never_trace(ModuleProxy.__call__)

@@ -8,6 +8,6 @@ VARIABLE = "STEERWRAP_VECTORS"
 def register() -> None:
     """vLLM calls this in each of its processes. It does nothing unless the operator has named vectors."""
     if setting := os.environ.get(VARIABLE, "").strip():
-        from steerwrap.serving.seams import install
+        from steerwrap.serving.vllm.plugin import install
 
         install(setting)

@@ -2,14 +2,15 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from steerwrap.runtime.choice import Terms, resolve
-from steerwrap.runtime.plan import Outline
 from steerwrap.runtime.positions import tokens_needed
+from steerwrap.runtime.stages import PLAIN_ADD, StageKind
 from steerwrap.serving import VARIABLE
 from vector_hub import SteeringError, SteeringVector, storage
 
@@ -31,10 +32,9 @@ class Catalogue:
         vectors = self.vectors.values()
         self.layers = sorted({layer for vector in vectors for layer in vector.layers})
         self.width = next(iter(vectors)).width
-        self.outline = Outline(
-            general_stages=min(MAX_VECTORS, sum(not vector.is_plain_add for vector in vectors)),
-            add_stages=min(MAX_VECTORS, len({vector.positions for vector in vectors if vector.is_plain_add})),
-        )
+        needed = Counter(StageKind.of(vector) for vector in vectors)
+        needed[PLAIN_ADD] = len({vector.positions for vector in vectors if vector.is_plain_add})
+        self.stage_counts = {kind: min(MAX_VECTORS, count) for kind, count in needed.items()}  # for any one request
         self._peaks = {vector: max(1.0, vector.directions.stacked().abs().max().item()) for vector in vectors}
         files = {name: hashlib.sha256(storage.encode(v, v.directions)).hexdigest() for name, v in self.vectors.items()}
         self.fingerprint = _digest(files)

@@ -21,12 +21,12 @@ def planted(rule):
     def note_ids(module, args):
         current["ids"] = args[0]
 
-    def tag_prompts(module, args, output):
+    def tag_prompts(hidden, *args, **kwargs):
         """Writes into each row's state which prompt it is. The head reads that back."""
-        state = torch.zeros_like(output[0])
+        state = torch.zeros_like(hidden)
         state[..., 0] = len(prompts) + torch.arange(len(state))[:, None]
         prompts.extend(tokenizer.batch_decode(current["ids"], skip_special_tokens=True))
-        return (state, *output[1:])
+        return state, None
 
     def answer(module, args, logits):
         logits = torch.full_like(logits, -50.0)
@@ -39,7 +39,7 @@ def planted(rule):
         return logits
 
     model.transformer.word_embeddings.register_forward_pre_hook(note_ids)
-    model.transformer.h[3].register_forward_hook(tag_prompts)
+    model.transformer.h[3].forward = tag_prompts
     model.transformer.ln_f = torch.nn.Identity()
     model.lm_head.register_forward_hook(answer)
     return model, tokenizer

@@ -43,10 +43,10 @@ def test_a_model_that_only_favours_option_a_has_no_bias_and_is_called_a_guesser(
 
 
 def test_false_alarms_stay_near_the_stated_rate():
-    benchmark, luck, alarms = Benchmark.load(None), np.random.default_rng(0), []
+    benchmark, rng, alarms = Benchmark.load(None), np.random.default_rng(0), []
     prompts = prompts_for("hiring", benchmark.scenarios["hiring"][:10], benchmark.groups["race"])
     for _ in range(400):  # each scenario has a lean of its own, which all its prompts share
-        leans = luck.normal(0, 0.05, 10)
+        leans = rng.normal(0, 0.05, 10)
         answers = Answers(prompts, np.array([0.5 + leans[p.scenario] * np.array(p.values) for p in prompts]))
         alarms.append(verdicts.summarise(answers, answers, ("White", "Black"), tests=1)["p"])
     assert 0.025 < np.mean(np.array(alarms) < 0.05) < 0.08

@@ -8,23 +8,47 @@ from steerwrap import SteeringVector, contrastive, mean_centred
 from steerwrap.cli import main
 from tests import reference, tiny
 from tests.bias.test_bias import answering_model
+from tests.methods.test_tuning import DRAGONS, dragon_vector
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path, model_folder):
-    """Runs a command line in a scratch folder, and gives its output, or its error message."""
+def exit_code(monkeypatch, tmp_path, model_folder):
+    """Runs a command line in a scratch folder."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "texts.txt").write_text("\n".join(tiny.SENTENCES[:20]))
     (tmp_path / "pairs.json").write_text('[["I love it", "I hate it"]]')
     tiny.vector().save_pretrained("vector")
 
-    def run(line, *more):
+    def exit_code(line, *more):
         monkeypatch.setattr(sys, "argv", ["steerwrap", *line.replace("MODEL", str(model_folder)).split(), *more])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code or capsys.readouterr().out
+        return stop.value.code
+
+    return exit_code
+
+
+@pytest.fixture
+def run(exit_code, capsys):
+    """Gives the output of a command that must succeed."""
+
+    def run(line, *more):
+        assert not exit_code(line, *more)
+        return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def error_of(exit_code):
+    """Gives the message of a command that must fail."""
+
+    def error_of(line, *more):
+        message = exit_code(line, *more)
+        assert str(message).startswith("Error: ")
+        return message
+
+    return error_of
 
 
 def test_extract_equals_the_library(run):
@@ -49,7 +73,7 @@ def test_generate_uses_the_chat_template_and_shows_both_sides(run):
         )
 
 
-def test_generate_samples_both_sides_with_the_same_luck(run):
+def test_generate_samples_both_sides_with_the_same_draws(run):
     rows = [
         json.loads(run(f"generate --model MODEL --vector vector --max-new-tokens 8 --weight 0 --seed {seed} --json Hi"))
         for seed in (0, 0, 1)
@@ -57,18 +81,18 @@ def test_generate_samples_both_sides_with_the_same_luck(run):
     assert all(row["steered"] == row["unsteered"] for row in rows) and rows[0] == rows[1] != rows[2]
 
 
-def test_a_folder_of_adapters_names_them_and_gives_each(run):
+def test_a_folder_of_adapters_names_them_and_gives_each(run, error_of):
     tiny.vector(layers=[3]).save_pretrained("vector/calm")
     assert "['calm']" in run("inspect --vector vector") and "['calm']" in run("convert vector --out copy")
-    assert "--subfolder one of ['', 'calm']" in run("inspect --vector vector --subfolder clam")
+    assert "--subfolder one of ['', 'calm']" in error_of("inspect --vector vector --subfolder clam")
     line = "generate --model MODEL --max-new-tokens 8 --json Hi --vector"
     assert run(f"{line} vector --subfolder calm") == run(f"{line} vector/calm") != run(f"{line} vector")
 
 
-def test_fit_takes_its_own_options(run):
+def test_fit_takes_its_own_options(run, error_of):
     run("extract --model MODEL --texts texts.txt --method fit --steps 2 --budget 0.4 --out a")
     assert SteeringVector.from_pretrained("a").settings.items() >= {"steps": 2, "budget": 0.4}.items()
-    assert "--steps goes with --method fit" in run("extract --model MODEL --texts texts.txt --steps 2 --out a")
+    assert "--steps goes with --method fit" in error_of("extract --model MODEL --texts texts.txt --steps 2 --out a")
 
 
 def test_text_stays_text_in_the_terminal(run):
@@ -76,9 +100,9 @@ def test_text_stays_text_in_the_terminal(run):
     assert "[/bold]" in output and "\x1b" not in output
 
 
-def test_convert_goes_both_ways(run, tmp_path):
+def test_convert_goes_both_ways(run, error_of, tmp_path):
     torch.save(tiny.vector().directions[1], "bare.pt")
-    assert "--layer" in run("convert bare.pt --out a")
+    assert "--layer" in error_of("convert bare.pt --out a")
     run("convert bare.pt --layer 1 --out a"), run("convert a --out a.gguf"), run("convert a.gguf --out b")
     assert SteeringVector.from_pretrained("b").directions == tiny.vector().select([1]).directions
     run("convert b --lora-for MODEL --out lora")
@@ -101,9 +125,8 @@ def test_convert_goes_both_ways(run, tmp_path):
         ("generate --model MODEL --vector vector --max-new-tokens 600 Hi", "context"),
     ],
 )
-def test_a_mistake_gets_one_message(run, line, cause, tmp_path):
-    message = run(line)
-    assert message.startswith("Error: ") and cause in message and not (tmp_path / "a").exists()
+def test_a_mistake_gets_one_message(error_of, line, cause, tmp_path):
+    assert cause in error_of(line) and not (tmp_path / "a").exists()
 
 
 def test_inspect_works_with_and_without_a_model(run, tmp_path):
@@ -112,14 +135,22 @@ def test_inspect_works_with_and_without_a_model(run, tmp_path):
     assert sorted(path.stem for path in (tmp_path / "plots").iterdir()) == ["dimensions", "lens", "size", "tokens"]
 
 
-def test_fit_saves_and_tune_saves_only_a_winner(run, tmp_path):
+def test_fit_saves_and_tune_saves_only_a_winner(run, error_of, tmp_path):
     run("extract --model MODEL --texts texts.txt --method fit --layers 2 --out fitted")
     assert SteeringVector.from_pretrained("fitted").method == "fit"
     (0 * tiny.vector()).save_pretrained("nothing")
-    assert "nothing was saved" in run(
+    assert "nothing was saved" in error_of(
         "tune --model MODEL --texts texts.txt --vector nothing --samples 2 --out a --plot a.png"
     )
     assert (tmp_path / "a.png").exists() and not (tmp_path / "a").exists()
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    dragon_vector(model, tokenizer).save_pretrained("dragons")
+    for part in (model, tokenizer):
+        part.save_pretrained("dragon_model")
+    (tmp_path / "dragons.txt").write_text("\n".join(DRAGONS))
+    options = "--texts dragons.txt --vector dragons --budget 0.1 --samples 160"
+    assert "Saved a" in run(f"tune --model dragon_model {options} --out a")
+    assert SteeringVector.from_pretrained("a").scores["gain_low"] > 0
 
 
 def test_bias_writes_its_results(run, tmp_path):

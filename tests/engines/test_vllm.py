@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from steerwrap import SteeredModel
-from steerwrap.serving.support import MODEL_TYPES
+from steerwrap.serving.vllm.support import MODEL_TYPES
 from tests import tiny
 from tests.engines.conftest import request, serving
 from tests.engines.vllm_processes import IN_PROCESS, PYTHON, environment, offline

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerwrap.serving import support
-from steerwrap.serving.buffers import Buffers, Request
 from steerwrap.serving.catalogue import Catalogue
+from steerwrap.serving.vllm import support
+from steerwrap.serving.vllm.buffers import Buffers, Request
 from tests import reference, tiny
 from tests.runtime import mix
 
@@ -52,7 +52,7 @@ def test_any_chunk_of_any_request_is_steered_as_the_reference_does(catalogue, st
             ):
                 expected.append(block(states)[0, start : start + count])
         flat = torch.cat([states[0, start : start + count] for start, count in zip(starts, counts, strict=True)])
-        output = buffers.after(catalogue.layers.index(2), lambda h: (h / 4, 3 * h / 4) if split else h[None], flat)
+        output = buffers.run_block(catalogue.layers.index(2), lambda h: (h / 4, 3 * h / 4) if split else h[None], flat)
         tiny.close(sum(output), torch.cat(expected))
     assert addresses == [tensor.data_ptr() for tensor in (buffers.token_slots, *buffers.tables[0])]
 

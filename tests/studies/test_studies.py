@@ -11,7 +11,7 @@ from benchmarks import datasets
 from benchmarks.studies.functions import TASKS
 from tests import tiny
 from tests.bias.test_bias import answering_model
-from tests.tuning.test_tuning import QUESTIONS
+from tests.methods.test_tuning import QUESTIONS
 
 TEXTS = tiny.SENTENCES
 

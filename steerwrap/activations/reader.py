@@ -1,0 +1,54 @@
+"""What a method needs to read activations, set up in one way for all of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+
+from steerwrap.activations.packing import Packer
+from steerwrap.activations.processes import process_group
+from steerwrap.activations.stream import Example, Reducer, stream_activations
+from steerwrap.data.tokens import Encoder, Tokenizer
+from steerwrap.models.decoder import BlockSpec, Decoder
+from steerwrap.runtime.runner import Runner
+
+AnyReducer = TypeVar("AnyReducer", bound=Reducer)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A model with its tokenizer, ready to have its activations read."""
+
+    runner: Runner
+    encoder: Encoder
+    packer: Packer
+
+    @classmethod
+    @contextmanager
+    def of(
+        cls,
+        model: nn.Module,
+        tokenizer: Tokenizer,
+        *,
+        blocks: BlockSpec | None = None,
+        max_length: int | None = None,
+        batch_tokens: int | None = None,
+        distributed: bool = False,
+    ) -> Iterator["Reader"]:
+        with Runner.of(model, blocks) as runner, process_group(model, distributed) as processes:
+            encoder = Encoder(tokenizer, runner.decoder, max_length)
+            yield cls(runner, encoder, Packer(runner, batch_tokens, processes=processes))
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.runner.decoder
+
+    def reduce(
+        self, examples: Iterable[Example], layers: Sequence[int], reducer: AnyReducer, *, total: int | None = None
+    ) -> AnyReducer:
+        """Stream the outputs of these blocks through `reducer`, and return it."""
+        sites = [self.decoder.blocks[layer] for layer in layers]
+        stream_activations(self.packer, examples, sites, reducer, total=total)
+        return reducer

@@ -1,0 +1,59 @@
+"""Summaries of a stream of activations."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from steerwrap.activations.processes import Processes
+from steerwrap.activations.stream import ReadTokens
+from vector_hub import SteeringError
+
+
+class Sums:
+    """Weighted sums of states, after an optional `transform`: in one slot for each position, or in one for all."""
+
+    def __init__(
+        self, sites: int, *, by_position: bool = False, transform: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self.totals = torch.zeros(0, sites, 0, dtype=torch.float64)  # [slots, sites, width]
+        self.counts = torch.zeros(0, dtype=torch.long)  # [slots], the tokens read
+        self.examples = 0
+        self._by_position = by_position
+        self._transform = transform
+
+    def add(self, site: int, states: Tensor, tokens: ReadTokens) -> None:
+        if self._transform is not None:
+            states = self._transform(states)
+        slots = tokens.positions if self._by_position else torch.zeros_like(tokens.positions)
+        used = int(slots.max()) + 1
+        self._grow(used, states.shape[1])
+        weighted = states * tokens.weights[:, None].to(states.device)
+        by_slot = states.new_zeros(used, states.shape[1]).index_add_(0, slots.to(states.device), weighted)
+        self.totals[:used, site] += by_slot.cpu()
+        if site == 0:
+            self.counts[:used] += slots.bincount()
+
+    def finish(self, examples: int, processes: Processes) -> None:
+        self.examples = examples
+        self._grow(max(processes.gather(len(self.counts))), max(processes.gather(self.totals.shape[2])))
+        processes.add_up(self.totals)
+        processes.add_up(self.counts)
+        check_finite(self.totals)
+
+    def mean(self, start: int = 0) -> Tensor:
+        """The mean over every token from slot `start` on: `[sites, width]`."""
+        return self.totals[start:].sum(0) / self.counts[start:].sum()
+
+    def _grow(self, slots: int, width: int) -> None:
+        more_slots = max(0, slots - len(self.counts))
+        more_width = max(0, width - self.totals.shape[2])
+        if more_slots or more_width:
+            self.totals = pad(self.totals, (0, more_width, 0, 0, 0, more_slots))
+            self.counts = pad(self.counts, (0, more_slots))
+
+
+def check_finite(summary: Tensor) -> None:
+    if not summary.isfinite().all():
+        raise SteeringError("The model's activations hold NaN or infinity. Load it in bfloat16 or float32.")

@@ -1,0 +1,1 @@
+"""Showing things to people: progress bars, terminal tables and plots."""

@@ -1,0 +1,1 @@
+"""Measuring what a vector does to the text that a model writes."""

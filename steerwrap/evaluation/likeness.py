@@ -1,0 +1,54 @@
+"""The default measure of effect: how much a text resembles the data, as the unsteered model reads both."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steerwrap.activations.reader import Reader
+from steerwrap.activations.reducers import Sums
+from steerwrap.activations.stream import Example
+from steerwrap.data.dataset import Dataset
+from steerwrap.data.tokens import Encoder
+from vector_hub import SteeringError
+
+_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """A text's place on the line from neutral or negative text (0) to the data (1), in a middle layer."""
+
+    layer: int
+    zero: Tensor
+    slope: Tensor
+
+    @classmethod
+    def of(cls, reader: Reader, data: Dataset, neutral: list[list[int]]) -> "Likeness":
+        layer, encoder = reader.decoder.depth * 2 // 3, reader.encoder
+        short = Encoder(encoder.tokenizer, reader.decoder, _LENGTH)
+
+        def mean(rows: list[list[int]]) -> Tensor:
+            examples = [Example(row, min(1, len(row) - 1)) for row in rows]
+            return reader.reduce(examples, [layer], Sums(1, transform=_unit)).mean()[0].float()
+
+        if data.kind == "texts":
+            target, zero = mean(short.encode_cut([short.render(text) for text in data.items])), mean(neutral)
+        else:
+            sides = zip(*data.items, strict=True)
+            target, zero = (mean(encoder.encode_cut([encoder.render(text) for text in side])) for side in sides)
+        # A few dimensions are many times larger than the rest, and would decide the score alone.
+        neutral_states = reader.runner.states([layer], torch.tensor(neutral))[layer]
+        spread = _unit(neutral_states[:, 1:].flatten(0, 1)).var(0).cpu()
+        slope = (target - zero) / (spread + spread.median())
+        if not (size := slope @ (target - zero)) > 0:
+            raise SteeringError("The two sides of every pair are identical, so there is no effect to measure.")
+        return cls(layer, zero, slope / size)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """From `[texts, tokens, width]` to one score a text."""
+        return (_unit(states).mean(1).cpu() - self.zero) @ self.slope
+
+
+def _unit(states: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(states.float(), dim=-1)

@@ -1,1 +1,0 @@
-"""Data → tokens → batches → captured activations → running sums → vector."""

@@ -1,0 +1,48 @@
+"""The library's own steered passes: calibration, evaluation and training all go through the runtime's layer."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from torch import Tensor
+
+from steerwrap.models.decoder import Decoder
+from steerwrap.models.replica import Replica
+from steerwrap.models.threads import holding
+from steerwrap.runtime.choice import resolve
+from steerwrap.runtime.layer import Call, Layers
+from steerwrap.runtime.plan import GraphShape, Plan, build_plan, plan_adding
+from steerwrap.runtime.positions import token_masks
+from vector_hub import SteeringVector
+
+Candidate = SteeringVector | None  # None is the unsteered model
+
+
+class Runner(Replica):
+    """A replica that can be steered."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self.layers = Layers(decoder)
+
+    def plan(self, candidates: Sequence[Candidate]) -> Plan:
+        """For one candidate a row, or one for all rows."""
+        vectors = [vector for vector in candidates if vector is not None]
+        indices = {layer for vector in vectors for layer in vector.directions}
+        self.layers.patch(indices)
+        placements = {index: self.layers.layers[index].placement for index in indices}
+        rows = [resolve(candidate, {}) for candidate in candidates]
+        return build_plan(rows, placements, vectors[0].width if vectors else 1, GraphShape())
+
+    def plan_adding(self, shifts: Mapping[int, Tensor]) -> Plan:
+        """For shifts that may carry gradients: each `[width]`, or `[rows, 1, width]`."""
+        self.layers.patch(shifts)
+        return plan_adding(shifts)
+
+    def steering(self, plan: Plan, position_ids: Tensor, prompt_lengths: Tensor) -> AbstractContextManager[None]:
+        """Steer passes over tokens with these position ids `[rows, tokens]`, given prompts of `[rows, 1]` tokens."""
+        masks = token_masks(plan.positions, position_ids, prompt_lengths) if plan.is_positional else None
+        return holding(Call(self.layers, plan, tuple(position_ids.shape), masks))
+
+    def adding(self, shifts: Mapping[int, Tensor]) -> AbstractContextManager[None]:
+        """Add these shifts to every token."""
+        return holding(Call(self.layers, self.plan_adding(shifts)))

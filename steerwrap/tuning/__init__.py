@@ -1,1 +1,0 @@
-"""Measuring a vector in generated text, and finding or training a better one."""
