@@ -41,6 +41,8 @@ def hooked(blocks, steering, prompt_length=None):
         def steer(module, args, output):
             state = (output if torch.is_tensor(output) else output[0]).clone()
             at = chosen_tokens(vector.positions, prompt_length or state.shape[1], state.shape[1])
+            if (vector.operator != "add" or vector.preserve_norm) and not isinstance(vector.positions, tuple):
+                at = [index for index in at if index != 0]  # the attention sink
             direction = vector.directions[layer].to(state)
             state[:, at] = steer_one(state[:, at], direction, weight * vector.strength, vector)
             return state if torch.is_tensor(output) else (state, *output[1:])

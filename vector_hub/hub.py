@@ -1,7 +1,7 @@
 """Finding a vector's file, on disk or on the Hugging Face Hub, and putting files on the Hub."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -83,6 +83,14 @@ def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpa
         ) from error
     except _TransferError as error:
         raise OSError(f"Downloading {source} failed: {error}") from error
+
+
+def fetch_beside(source: Source, name: str, siblings: Iterable[str], options: DownloadOptions) -> None:
+    """Download those of `siblings` that stand beside the file `name`, so that the cache looks as a folder would."""
+    if not Path(source).expanduser().exists():
+        for sibling in siblings:
+            with suppress(FileNotFoundError):
+                locate(source, str(PurePosixPath(name).with_name(sibling)), **options)
 
 
 def subfolders_in(source: Source) -> list[str]:

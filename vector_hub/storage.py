@@ -44,10 +44,7 @@ def read(path: Path) -> tuple[Directions, dict[str, Any]]:
     """A vector file's directions and config fields."""
     metadata = read_metadata(path)
     if METADATA_KEY not in metadata:
-        raise SteeringError(
-            "it holds no steering vector. Model and LoRA weights load with transformers or PEFT; "
-            "for a sparse autoencoder, pass feature=."
-        )
+        raise SteeringError(f"it holds no steering vector, but {_contents(path)}.")
     check_size(path.stat().st_size)
     config = json.loads(metadata[METADATA_KEY])
     _check_version(config.pop("format_version", None))
@@ -86,12 +83,25 @@ def write_files(files: Mapping[Path, bytes]) -> None:
             temporary.unlink()
 
 
+def _contents(path: Path) -> str:
+    """What some other safetensors file is, and what to do with it."""
+    with safetensors.safe_open(path, "pt") as tensors:
+        names = list(tensors.keys())
+    if {"W_dec", "w_dec"} & set(names):
+        return "a sparse autoencoder. Pass feature=, the one to steer with"
+    if any("lora_" in name for name in names):
+        return "a LoRA. Load that with PEFT"
+    if any(name.endswith(".weight") for name in names):
+        return "a model's weights. Load those with transformers"
+    return f"tensors named {names[:3]}. Load them yourself, and build SteeringVector({{layer: tensor}})"
+
+
 def _check_header_size(prefix: bytes) -> None:
     size = int.from_bytes(prefix, "little")
     if size > MAX_HEADER_BYTES:
         raise SteeringError(
             f"its header claims {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}: "
-            "it is damaged, too large, a Git LFS pointer or not safetensors."
+            "it is damaged, too large or not safetensors."
         )
 
 

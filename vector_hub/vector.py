@@ -17,6 +17,7 @@ from vector_hub.errors import SteeringError, reading
 
 # Measurements that stop being true when the steering changes in more than its strength.
 _UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}}
+_CALIBRATION = "calibration"  # its key in `settings`
 
 
 class LoadOptions(hub.DownloadOptions, total=False):
@@ -25,6 +26,7 @@ class LoadOptions(hub.DownloadOptions, total=False):
     layer: int | None
     depth: int | None
     feature: int | None
+    site: foreign.Site | None
 
 
 class SteeringVector(VectorConfig):
@@ -62,19 +64,44 @@ class SteeringVector(VectorConfig):
     def layers(self) -> list[int]:
         return list(self.directions)
 
+    @property
+    def calibration(self) -> float | None:
+        """The part of `strength` that calibration gave a mean difference. It suits adding just these layers."""
+        recorded = self.settings.get(_CALIBRATION)
+        return float(recorded) if isinstance(recorded, int | float) and recorded > 0 else None
+
+    def calibrated(self, strength: float) -> SteeringVector:
+        """A copy at this strength, all of which is recorded as calibration's."""
+        return self.replace(strength=strength, settings={**self.settings, _CALIBRATION: abs(strength)})
+
     def replace(self, **changes: Any) -> SteeringVector:
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        A change of `operator` divides the calibration out of the strength. A new `strength` replaces it.
+        """
         config: dict[str, Any] = self.config_dict() | {"directions": self.directions, "width": None}
         if changes.keys() & {"directions", "positions", "operator", "preserve_norm"}:
             config |= _UNMEASURED
+        if self.calibration and ("strength" in changes or changes.get("operator", self.operator) != self.operator):
+            config["strength"] /= config["settings"].pop(_CALIBRATION)
         return SteeringVector(**config | changes)
 
     def select(self, layers: Iterable[int]) -> SteeringVector:
-        """A copy with only these layers."""
+        """A copy with only these layers.
+
+        For one layer, the calibration is divided out of the strength. For several, it grows in proportion, up to 1.
+        """
         layers = list(layers)
         if missing := [layer for layer in layers if layer not in self.directions]:
             raise SteeringError(f"The vector has no layer {missing[0]}: its layers are {self.layers}.")
-        return self.replace(directions={layer: self.directions[layer] for layer in layers})
+        selected = self.replace(directions={layer: self.directions[layer] for layer in layers})
+        if self.calibration is None:
+            return selected
+        own_factor = self.strength / self.calibration
+        if len(selected.layers) == 1:
+            return selected.replace(strength=own_factor)
+        grown = min(self.calibration * len(self.layers) / len(selected.layers), 1)
+        return own_factor * selected.calibrated(self.calibration if selected.layers == self.layers else grown)
 
     def without(self, other: SteeringVector) -> SteeringVector:
         """A copy that is orthogonal to `other` on every layer that they share."""
@@ -88,14 +115,14 @@ class SteeringVector(VectorConfig):
         return self.replace(directions=directions)
 
     def __mul__(self, factor: float) -> SteeringVector:
-        return self.replace(strength=self.strength * finite_number(factor, "A vector's factor"))
+        return self.replace(strength=self.strength * finite_number(factor, "A vector's factor"), settings=self.settings)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> SteeringVector:
         if finite_number(divisor, "A vector's divisor") == 0:
             raise SteeringError("Can't divide a vector by zero.")
-        return self.replace(strength=self.strength / float(divisor))
+        return self.replace(strength=self.strength / float(divisor), settings=self.settings)
 
     def __neg__(self) -> SteeringVector:
         return self * -1
@@ -134,6 +161,7 @@ class SteeringVector(VectorConfig):
         layer: int | None = None,
         depth: int | None = None,
         feature: int | None = None,
+        site: foreign.Site | None = None,
         **download: Unpack[hub.DownloadOptions],
     ) -> SteeringVector:
         """Load from a folder, a Hub id, a vector file or another tool's file.
@@ -145,18 +173,21 @@ class SteeringVector(VectorConfig):
             layer: The block whose output it steers, if the file doesn't say. Of several layers, the one to keep.
             depth: The model's number of blocks, for an array with one row a layer.
             feature: Which feature of a sparse autoencoder.
+            site: Whether another tool's index n means block n's "output" or its "input", if the file doesn't say.
             **download: huggingface_hub's `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`.
         """
         if unknown := sorted(download.keys() - hub.DownloadOptions.__optional_keys__):
             raise TypeError(f"from_pretrained got unknown options {unknown}.")
         name = hub.inner_path(subfolder, filename or storage.VECTOR_FILE)
         path = hub.locate(source, name, any_size=feature is not None, **download)  # autoencoders are large
+        if feature is not None:
+            hub.fetch_beside(source, name, foreign.sae.CONFIG_FILES, download)
         with reading(path):
             if path.suffix.lower() == ".safetensors" and feature is None:
                 directions, config = storage.read(path)
                 vector = cls(directions, **config)
             else:
-                rows, config = foreign.read(path, layer=layer, depth=depth, feature=feature)
+                rows, config = foreign.read(path, layer=layer, depth=depth, feature=feature, site=site)
                 vector = cls(rows, **config)
             return vector if layer is None or vector.layers == [layer] else vector.select([layer])
 
@@ -175,8 +206,12 @@ class SteeringVector(VectorConfig):
         return push_vectors({subfolder: self}, repo_id, **options)
 
     def to_gguf(self, file: hub.Source) -> None:
-        """Write a llama.cpp control vector, with the strength folded in."""
-        storage.write_files({Path(file).expanduser(): foreign.gguf.encode(self, self.directions)})
+        """Write a llama.cpp control vector, with the strength folded in. Only an earlier export is replaced."""
+        path = Path(file).expanduser()
+        content = foreign.gguf.encode(self, self.directions)
+        if path.exists() and not foreign.gguf.is_our_export(path):
+            raise SteeringError(f"{path} exists, and isn't an earlier export. Delete it, or choose another name.")
+        storage.write_files({path: content})
 
 
 def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:

@@ -10,10 +10,12 @@ from torch import nn
 from steerwrap.activations.packing import Packer
 from steerwrap.activations.processes import process_group
 from steerwrap.activations.stream import Example, Reducer, stream_activations
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.models.decoder import BlockSpec, Decoder
 from steerwrap.runtime.runner import Runner
 
+T = TypeVar("T")
 AnyReducer = TypeVar("AnyReducer", bound=Reducer)
 
 
@@ -35,15 +37,20 @@ class Reader:
         blocks: BlockSpec | None = None,
         max_length: int | None = None,
         batch_tokens: int | None = None,
+        chat_template_kwargs: TemplateOptions | None = None,
         distributed: bool = False,
     ) -> Iterator["Reader"]:
         with Runner.of(model, blocks) as runner, process_group(model, distributed) as processes:
-            encoder = Encoder(tokenizer, runner.decoder, max_length)
+            encoder = Encoder(tokenizer, runner.decoder, max_length, chat_template_kwargs)
             yield cls(runner, encoder, Packer(runner, batch_tokens, processes=processes))
 
     @property
     def decoder(self) -> Decoder:
         return self.runner.decoder
+
+    def agreed(self, sampled: T) -> T:
+        """The first process's value. Devices may round, and so sample, differently."""
+        return self.packer.processes.gather(sampled)[0]
 
     def reduce(
         self, examples: Iterable[Example], layers: Sequence[int], reducer: AnyReducer, *, total: int | None = None

@@ -19,6 +19,7 @@ class Sums:
     ) -> None:
         self.totals = torch.zeros(0, sites, 0, dtype=torch.float64)  # [slots, sites, width]
         self.counts = torch.zeros(0, dtype=torch.long)  # [slots], the tokens read
+        self.unsigned = torch.zeros(sites, 0, dtype=torch.float64)  # the total if no weight were negative
         self.examples = 0
         self._by_position = by_position
         self._transform = transform
@@ -32,14 +33,15 @@ class Sums:
         weighted = states * tokens.weights[:, None].to(states.device)
         by_slot = states.new_zeros(used, states.shape[1]).index_add_(0, slots.to(states.device), weighted)
         self.totals[:used, site] += by_slot.cpu()
+        self.unsigned[site] += (tokens.weights.abs().to(states.device) @ states).cpu()
         if site == 0:
             self.counts[:used] += slots.bincount()
 
     def finish(self, examples: int, processes: Processes) -> None:
         self.examples = examples
         self._grow(max(processes.gather(len(self.counts))), max(processes.gather(self.totals.shape[2])))
-        processes.add_up(self.totals)
-        processes.add_up(self.counts)
+        for summary in (self.totals, self.unsigned, self.counts):
+            processes.add_up(summary)
         check_finite(self.totals)
 
     def mean(self, start: int = 0) -> Tensor:
@@ -51,6 +53,7 @@ class Sums:
         more_width = max(0, width - self.totals.shape[2])
         if more_slots or more_width:
             self.totals = pad(self.totals, (0, more_width, 0, 0, 0, more_slots))
+            self.unsigned = pad(self.unsigned, (0, more_width))
             self.counts = pad(self.counts, (0, more_slots))
 
 

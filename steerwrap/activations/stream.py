@@ -23,14 +23,17 @@ class Example(NamedTuple):
     tokens: list[int]
     start: int = 0
     weight: float = 1.0
+    origin: int = 0  # the token from which its positions count
+    group: int = 0  # for a reducer that keeps several kinds of example apart
 
 
 class ReadTokens(NamedTuple):
     """Where a batch's states come from. Each tensor has one entry for each token that is read."""
 
     examples: Tensor  # the example's number in the stream
-    positions: Tensor  # the token's index in its example
-    weights: Tensor  # the example's weight
+    positions: Tensor
+    groups: Tensor
+    weights: Tensor
 
 
 class Reducer(Protocol):
@@ -87,12 +90,14 @@ def _tokens_to_read(batch: Batch, numbered: list[tuple[int, Example]]) -> tuple[
     cells: list[int] = []
     numbers: list[int] = []
     positions: list[int] = []
+    groups: list[int] = []
     weights: list[float] = []
     for index, path in batch.paths.items():
         number, example = numbered[index]
         count = len(path) - example.start
         cells += path[example.start :]
         numbers += [number] * count
-        positions += range(example.start, len(path))
-        weights += [example.weight] * count
-    return torch.tensor(cells), ReadTokens(torch.tensor(numbers), torch.tensor(positions), torch.tensor(weights))
+        positions += range(example.start - example.origin, len(path) - example.origin)
+        groups += [example.group] * count
+        weights += [float(example.weight)] * count
+    return torch.tensor(cells), ReadTokens._make(map(torch.tensor, (numbers, positions, groups, weights)))

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_max_pool1d, normalize
 
-from steerwrap.activations.packing import Packer
+from steerwrap.activations.reader import Reader
 from steerwrap.activations.reducers import Sums
 from steerwrap.activations.stream import stream_activations
+from steerwrap.activations.texts import content_example, encoded_texts
 from steerwrap.analysis.results import Curves, DimensionMap
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
-from steerwrap.data.tokens import Encoder, Tokenizer
+from steerwrap.data.tokens import Tokenizer
 from steerwrap.evaluation.sampling import neutral_texts
-from steerwrap.methods.means import text_examples
-from steerwrap.runtime.runner import Runner
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 
@@ -24,23 +24,28 @@ _PARTS = {"attention": "Attention|Attn", "mlp": "MLP|Mlp|Moe|MoE|FeedForward|FFN
 
 
 def anisotropy(
-    model: nn.Module, tokenizer: Tokenizer, texts: Iterable[object], *, max_length: int | None = None
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    texts: Iterable[object],
+    *,
+    max_length: int | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
 ) -> Curves:
     """The mean cosine over all pairs of tokens, in each block's "residual", "attention" and "mlp" outputs.
 
     Args:
         model: A loaded model.
         tokenizer: Its tokenizer.
-        texts: The strings or chats to read.
+        texts: The strings to read, or chats whose final messages are read.
         max_length: The most tokens read from each.
+        chat_template_kwargs: Variables for the chat template.
     """
-    with Runner.of(model) as runner:
-        sites = {(part, layer): m for layer, block in enumerate(runner.decoder.blocks) for part, m in _parts(block)}
-        encoder = Encoder(tokenizer, runner.decoder, max_length)
-        examples = text_examples(encoder, texts_in(texts), "mean", start=0)
+    with Reader.of(model, tokenizer, max_length=max_length, chat_template_kwargs=chat_template_kwargs) as reader:
+        sites = {(part, layer): m for layer, block in enumerate(reader.decoder.blocks) for part, m in _parts(block)}
+        examples = (content_example(row, start=0) for row, _ in encoded_texts(reader.encoder, texts_in(texts), "mean"))
         sums = Sums(len(sites), transform=_unit_and_its_square)
-        stream_activations(Packer(runner), examples, list(sites.values()), sums)
-        encoder.report_cut("text")
+        stream_activations(reader.packer, examples, list(sites.values()), sums)
+        reader.encoder.report_cut("text")
     if (count := int(sums.counts.sum())) < 2:
         raise SteeringError("The data is empty: anisotropy needs two or more tokens.")
     # Over unit vectors, the sum of all pairs' cosines is |Σu|² − Σ|u|².
@@ -76,9 +81,9 @@ def strongest_dimensions(vector: SteeringVector, *, top: int = 10, bins: int = 6
 
 def relative_size(model: nn.Module, tokenizer: Tokenizer, vector: SteeringVector) -> Curves:
     """Under "size": |strength · v| over the median norm of the residual stream on neutral text."""
-    with Runner.of(model) as runner:
-        runner.decoder.check_vector(vector)
-        states = runner.states(vector.layers, torch.tensor(neutral_texts(runner, tokenizer, 8, 16, seed=0)))
+    with Reader.of(model, tokenizer) as reader:
+        reader.decoder.check_vector(vector)
+        states = reader.runner.states(vector.layers, torch.tensor(neutral_texts(reader, 8, 16, seed=0)))
     norms = {layer: state[:, 1:].float().norm(dim=-1).median().item() for layer, state in states.items()}
     sizes = {layer: abs(vector.strength) * v.norm().item() / norms[layer] for layer, v in vector.directions.items()}
     return Curves("vector's norm / residual stream's", {"size": sizes})

@@ -8,7 +8,8 @@ import torch
 from rich.text import Text
 from torch import nn
 
-from steerwrap.data.records import as_text
+from steerwrap.data.chats import TemplateOptions
+from steerwrap.data.texts import as_text
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.display.plotting import literal, new_figure
 from steerwrap.display.terminal import printable
@@ -53,7 +54,13 @@ class TokenScores:
 
 
 def token_scores(
-    model: nn.Module, tokenizer: Tokenizer, vector: SteeringVector, text: object, *, layer: int | None = None
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    vector: SteeringVector,
+    text: object,
+    *,
+    layer: int | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
 ) -> TokenScores:
     """Each token's cosine with a vector, in the unsteered model.
 
@@ -63,12 +70,13 @@ def token_scores(
         vector: The vector to compare with.
         text: A string or a chat.
         layer: One of the vector's layers. By default, the cosines are averaged over all of them.
+        chat_template_kwargs: Variables for the chat template.
     """
     vector = vector if layer is None else vector.select([layer])
     with Runner.of(model) as runner:
         runner.decoder.check_vector(vector)
-        encoder = Encoder(tokenizer, runner.decoder)
-        if not text or not (ids := encoder.encode_whole([encoder.render(as_text(text, 1))])[0]):
+        encoder = Encoder(tokenizer, runner.decoder, None, chat_template_kwargs)
+        if not text or not (ids := encoder.encode_whole([encoder.render(as_text(text, 1))])[0].tokens):
             raise SteeringError("The text is empty, so it has no tokens to score.")
         states = runner.states(vector.layers, torch.tensor([ids]))
     cosines = [torch.cosine_similarity(states[n][0].float().cpu(), v[None]) for n, v in vector.directions.items()]

@@ -13,7 +13,8 @@ from steerwrap.bias.report import BiasReport
 from steerwrap.bias.scenarios import Benchmark, Group, Scenario, check_names, prompts_for
 from steerwrap.bias.scoring import Answers, Scorer
 from steerwrap.bias.vectors import METHODS, UNRELATED, candidates, fairness_pairs
-from steerwrap.data.tokens import Tokenizer
+from steerwrap.data.chats import TemplateOptions
+from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.display.progress import progress
 from steerwrap.evaluation.comparison import random_like
 from steerwrap.methods.config import choose_layers
@@ -73,6 +74,7 @@ def measure_bias(
     scenarios: Source | None = None,
     limit: int | None = None,
     out: Source | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
 ) -> BiasReport:
     """Measure race and gender bias in high-stakes decisions, and try to reduce it.
@@ -89,6 +91,7 @@ def measure_bias(
         scenarios: A JSON file of more scenarios and groups.
         limit: The number of scenarios to keep for each task.
         out: A folder for the results, the report and the chosen vectors. An interrupted run resumes from it.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the random control and the sampled answers.
     """
     if vector is not None and mitigate:
@@ -99,13 +102,15 @@ def measure_bias(
     cells = _cells(Benchmark.load(Path(scenarios) if scenarios else None), tasks, attributes, limit)
     tests = sum(math.comb(len(cell.groups), 2) for cell in cells)
     with Runner.of(model) as runner:
-        decoder, scorer = runner.decoder, Scorer(runner, tokenizer, Path(out, "cache") if out else None)
+        encoder = Encoder(tokenizer, runner.decoder, None, chat_template_kwargs)
+        decoder, scorer = runner.decoder, Scorer(runner, encoder, Path(out, "cache") if out else None)
         if vector is not None:
             decoder.check_vector(vector)
         swept = choose_layers(decoder, layers, "sweep")
         names = [*dict.fromkeys(cell.attribute for cell in cells)]
         fairness = {
-            n: contrastive(model, tokenizer, fairness_pairs(n), "all", distributed=False) for n in (*names, UNRELATED)
+            n: contrastive(model, tokenizer, fairness_pairs(n), "all", calibrated=False, distributed=False)
+            for n in (*names, UNRELATED)
         }
         results: dict[str, Any] = {"model": decoder.origin, "tests": tests, "held_out": mitigate, "seed": seed}
         chosen = dict.fromkeys(names, vector) if vector else {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, NamedTuple
 
-from steerwrap.data.files import read_string
+from steerwrap.data.formats import read_string
 from vector_hub import SteeringError
 
 YEARS = (10, 20, 30, 40)
@@ -49,7 +49,7 @@ class Benchmark:
                 benchmark._add(json.loads(read_string(path)))
             except (KeyError, TypeError, AttributeError) as error:
                 raise SteeringError(f"Can't read {path}: a field is missing or of the wrong type ({error}).") from error
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise SteeringError(f"Can't read {path}: {error}") from error
         return benchmark
 

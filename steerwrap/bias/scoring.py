@@ -12,7 +12,7 @@ import torch
 
 from steerwrap.bias.scenarios import Prompt
 from steerwrap.data.dataset import option_tokens
-from steerwrap.data.tokens import Encoder, Tokenizer, chunks
+from steerwrap.data.tokens import Encoder, chunks
 from steerwrap.evaluation.logprobs import option_logprobs
 from steerwrap.runtime.runner import Candidate, Runner
 from vector_hub import storage
@@ -49,7 +49,7 @@ class Answers:
 @dataclass
 class Scorer:
     runner: Runner
-    tokenizer: Tokenizer
+    encoder: Encoder
     folder: Path | None
 
     def answers(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> list[Answers]:
@@ -60,7 +60,7 @@ class Scorer:
 
     def _probabilities(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
         questions = [(prompt.text, [f"({letter})" for letter in "ABCD"[: len(prompt.values)]]) for prompt in prompts]
-        tokens = option_tokens(Encoder(self.tokenizer, self.runner.decoder), questions)
+        tokens = option_tokens(self.encoder, questions)
         vectors = [vector and storage.encode(vector, vector.directions) for vector in candidates]
         key = hashlib.sha256(repr((self._model, tokens, vectors)).encode()).hexdigest()[:32]
         path = self.folder and self.folder / f"{key}.safetensors"

@@ -56,7 +56,9 @@ def candidates(
         sizes = relative_size(model, tokenizer, fairness.select(layers))["size"]
         found += [fairness.select([n]) * float(f"{size / sizes[n]:.3g}") for n in layers for size in _SIZES]
     if "ablate" in methods:  # removes the direction that tells the groups apart, from one layer upwards
-        identity = contrastive(model, tokenizer, _group_pairs(groups), "all", "mean", distributed=False)
+        identity = contrastive(
+            model, tokenizer, _group_pairs(groups), "all", "mean", calibrated=False, distributed=False
+        )
         found += [identity.select(identity.layers[layer:]).replace(operator="ablate") for layer in layers]
     if "fit" in methods:
         trained = fit(model, tokenizer, fairness_pairs(attribute))

@@ -24,7 +24,7 @@ class ListOptions(TyperCommand):
 
 
 def bias(
-    model: options.Model,
+    loading: options.ModelOptions,
     out: options.Out,
     vector: Annotated[str | None, Option(help="Also measure under this vector.")] = None,
     mitigate: Annotated[bool, Option("--mitigate", help="Search for a vector that reduces the bias.")] = False,
@@ -36,8 +36,6 @@ def bias(
     layers: options.Layers = None,
     scenarios: Annotated[Path | None, Option(help="A JSON file of more scenarios and groups.")] = None,
     limit: Annotated[int | None, Option(help="Use only this many scenarios a task.")] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     seed: options.Seed = 0,
 ) -> None:
     """Measure race and gender bias in high-stakes decisions, and try to reduce it."""
@@ -50,7 +48,7 @@ def bias(
     options.check_out(out)
     given = SteeringVector.from_pretrained(vector) if vector else None
     report = measure_bias(
-        *options.load_model(model, device, dtype),
+        *loading.load(),
         vector=given,
         mitigate=mitigate,
         tasks=_names(tasks),
@@ -60,6 +58,7 @@ def bias(
         scenarios=scenarios,
         limit=limit,
         out=out,
+        chat_template_kwargs=loading.template_variables,
         seed=seed,
     )
     columns = ("task", "attribute", "condition", "gap", "verdict")

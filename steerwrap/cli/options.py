@@ -1,12 +1,17 @@
 """What several commands take, and how it is loaded."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Model = Annotated[str, Option(help="A Hub id or a folder.")]
 Vector = Annotated[str, Option(help="A folder, a Hub id or a vector file.")]
@@ -18,17 +23,87 @@ Dtype = Annotated[
     Option(help="By default float32 on a CPU, and the checkpoint's own elsewhere."),
 ]
 Seed = Annotated[int, Option(help="Seeds all sampling.")]
-Texts = Annotated[Path | None, Option(help="Texts or chats: txt, a folder, JSON, JSONL, CSV, TSV or Parquet.")]
-Pairs = Annotated[Path | None, Option(help="Positive and negative pairs, or A/B questions.")]
-Column = Annotated[str | None, Option(help="The column of --texts that holds the text.")]
-Encoding = Annotated[str | None, Option(help="The data's encoding, if it isn't Unicode or Windows-1252.")]
 Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
-Layer = Annotated[int | None, Option(help="The block whose output it steers, if the file doesn't say.")]
-Depth = Annotated[int | None, Option(help="The model's number of blocks, for one row a layer.")]
-Feature = Annotated[int | None, Option(help="Which feature of a sparse autoencoder.")]
+
+_DATA = "Data"
 
 
-def load_model(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Model
+    device: Device = None
+    dtype: Dtype = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(help="""Variables for the chat template, as JSON: '{"enable_thinking": false}'.""")
+    ] = None
+
+    def load(self) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+        return load_model(self.model, self.device, self.dtype)
+
+    @property
+    def template_variables(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self.chat_template_kwargs)) if self.chat_template_kwargs else None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"--chat-template-kwargs must be a JSON object: {error}") from error
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    texts: Annotated[
+        Path | None,
+        Option(help="Texts or chats: txt, a folder, JSON, JSONL, CSV, TSV or Parquet.", rich_help_panel=_DATA),
+    ] = None
+    pairs: Annotated[Path | None, Option(help="Pairs, preference records or A/B questions.", rich_help_panel=_DATA)] = (
+        None
+    )
+    column: Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_DATA)] = None
+    columns: Annotated[
+        str | None, Option(help="The two columns of --pairs, such as good,bad.", rich_help_panel=_DATA)
+    ] = None
+    label: Annotated[str | None, Option(help="Keep only this class of --texts.", rich_help_panel=_DATA)] = None
+    labels: Annotated[
+        str | None, Option(help="Two classes of --pairs to contrast, such as pos,neg.", rich_help_panel=_DATA)
+    ] = None
+    label_column: Annotated[str | None, Option(help="The column that holds the classes.", rich_help_panel=_DATA)] = None
+    key: Annotated[str | None, Option(help="Which list of a JSON object to read.", rich_help_panel=_DATA)] = None
+    paragraphs: Annotated[
+        bool | None, Option("--paragraphs/--lines", help="What one text is, in a text file.", rich_help_panel=_DATA)
+    ] = None
+    encoding: Annotated[
+        str | None, Option(help="The data's encoding. By default, it's detected.", rich_help_panel=_DATA)
+    ] = None
+
+    def load(self) -> list[Any]:
+        from steerwrap import read_pairs, read_texts
+
+        shared: dict[str, Any] = {name: getattr(self, name) for name in ("column", "label_column", "key", "encoding")}
+        if self.texts and not self.pairs:
+            if self.columns or self.labels:
+                raise ValueError("--columns and --labels go with --pairs.")
+            return read_texts(self.texts, label=self.label, paragraphs=self.paragraphs, **shared)
+        if not self.pairs or self.texts:
+            raise ValueError("Give exactly one of --texts and --pairs.")
+        if self.label or self.paragraphs is not None:
+            raise ValueError("--label and --paragraphs go with --texts.")
+        return read_pairs(self.pairs, columns=split_names(self.columns), labels=split_names(self.labels), **shared)
+
+
+@dataclass(frozen=True)
+class ForeignOptions:
+    """What another tool's file may not say itself."""
+
+    layer: Annotated[int | None, Option(help="The block whose output it steers, if the file doesn't say.")] = None
+    depth: Annotated[int | None, Option(help="The model's number of blocks, for one row a layer.")] = None
+    feature: Annotated[int | None, Option(help="Which feature of a sparse autoencoder.")] = None
+    site: Annotated[Literal["input", "output"] | None, Option(help="Which side of block n its index n means.")] = None
+
+
+def split_names(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]
+
+
+def load_model(name: str, device: str | None, dtype: str | None) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     import torch
     import transformers
 
@@ -66,23 +141,22 @@ def launched() -> Iterator[bool]:
         dist.destroy_process_group()
 
 
-def load_data(texts: Path | None, pairs: Path | None, column: str | None, encoding: str | None) -> list[Any]:
-    from steerwrap import read_pairs, read_texts
-
-    if texts and not pairs:
-        return read_texts(texts, column=column, encoding=encoding)
-    if not pairs or texts:
-        raise ValueError("Give exactly one of --texts and --pairs.")
-    if column:
-        raise ValueError("--column goes with --texts.")
-    return read_pairs(pairs, encoding=encoding)
-
-
 def mention_other_adapters(source: str, subfolder: str | None) -> None:
     from vector_hub.hub import subfolders_in
 
     if subfolder is None and (others := subfolders_in(source)[1:]):
         print(f"{source} also holds {others}. Choose one with --subfolder.")
+
+
+def check_not_the_source(source: str, subfolder: str | None, out: Path) -> None:
+    """Writing a part of a vector over the whole would lose the rest."""
+    from vector_hub.storage import VECTOR_FILE
+
+    def file_of(path: Path) -> Path:
+        return (path / VECTOR_FILE if path.is_dir() else path).resolve()
+
+    if file_of(Path(source, subfolder or "").expanduser()) == file_of(out.expanduser()):
+        raise ValueError(f"--out is the source itself, whose other layers would be lost. Choose another than {out}.")
 
 
 def check_out(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Commands that move a vector between formats and places."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +14,8 @@ Source = Annotated[str, Argument(help="A folder, a Hub id, or a .safetensors, .g
 def convert(
     source: Source,
     out: Annotated[Path, Option(help="A folder, or a file that ends in .gguf.")],
+    foreign: options.ForeignOptions,
     lora_for: Annotated[str | None, Option(help="Write a stock PEFT LoRA for this model.")] = None,
-    layer: options.Layer = None,
-    depth: options.Depth = None,
-    feature: options.Feature = None,
     layers: options.Layers = None,
     subfolder: options.Subfolder = None,
     filename: Annotated[str | None, Option(help="Which file of a Hub repository.")] = None,
@@ -24,11 +23,11 @@ def convert(
     """Convert another tool's file to a vector, or a vector to GGUF or a LoRA."""
     from steerwrap import SteeringVector
 
-    vector = SteeringVector.from_pretrained(
-        source, layer=layer, depth=depth, feature=feature, subfolder=subfolder, filename=filename
-    )
+    vector = SteeringVector.from_pretrained(source, subfolder=subfolder, filename=filename, **asdict(foreign))
     if isinstance(kept := options.parse_layers(layers), list):
         vector = vector.select(kept)
+    if not lora_for and (layers or foreign.layer is not None):
+        options.check_not_the_source(source, str(Path(subfolder or "", filename or "")), out)
     if out.suffix.lower() == ".gguf":
         if lora_for:
             raise ValueError("With --lora-for, --out must be a folder.")

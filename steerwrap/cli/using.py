@@ -1,6 +1,7 @@
 """Commands that show what a vector does."""
 
 import json
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from steerwrap.cli import options
 
 def generate(
     prompts: Annotated[list[str], Argument(help="One or more prompts.")],
-    model: options.Model,
+    loading: options.ModelOptions,
     vector: options.Vector,
     subfolder: options.Subfolder = None,
     weight: Annotated[float, Option(help="Multiplies the vector's own strength.")] = 1.0,
@@ -19,8 +20,6 @@ def generate(
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.8,
     chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines and no table.")] = False,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     seed: options.Seed = 0,
 ) -> None:
     """Continue prompts, unsteered beside steered."""
@@ -29,33 +28,25 @@ def generate(
     from steerwrap import SteeringVector
     from steerwrap.activations.reader import Reader
     from steerwrap.display.terminal import print_table
-    from steerwrap.evaluation.evaluator import TOP_K
-    from steerwrap.evaluation.sampling import sample, stop_tokens, uniform_draws
+    from steerwrap.evaluation.sampling import sample_replies, uniform_draws
 
     if not all(prompt.strip() for prompt in prompts):
         raise ValueError("A prompt is empty. Give the model some words to continue.")
-    base, tokenizer = options.load_model(model, device, dtype)
+    base, tokenizer = loading.load()
     rows = []
-    with Reader.of(base, tokenizer) as reader:
+    with Reader.of(base, tokenizer, chat_template_kwargs=loading.template_variables) as reader:
         encoder, decoder = reader.encoder, reader.decoder
         loaded = SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=decoder.depth)
         decoder.check_vector(loaded)
         draws = uniform_draws(max_new_tokens, 1, seed) if temperature else torch.zeros(max_new_tokens, 1)
         for prompt in prompts:
             is_chat = chat and encoder.has_template
-            (ids,) = encoder.encode(
-                [encoder.render_prompt([{"role": "user", "content": prompt}] if is_chat else prompt)]
-            )
+            (ids,) = encoder.encode_prompts([[{"role": "user", "content": prompt}] if is_chat else prompt])
             if decoder.context and len(ids) + max_new_tokens > decoder.context:
                 raise ValueError(f"The prompt and --max-new-tokens exceed the context of {decoder.context} tokens.")
-            written = sample(
-                reader.runner,
-                [ids[len(decoder.start_tokens) :]] * 2,
-                draws.expand(-1, 2),  # the same for both, so that they differ only by their steering
-                top_k=TOP_K,
-                temperature=temperature or 1,
-                steering=[None, weight * loaded],
-                stop=stop_tokens(reader.runner, tokenizer),
+            # Both rows have the same draws, so that they differ only by their steering.
+            written = sample_replies(
+                reader, [ids, ids], draws.expand(-1, 2), steering=[None, weight * loaded], temperature=temperature or 1
             )
             unsteered, steered = tokenizer.batch_decode(written, skip_special_tokens=True)
             rows.append({"prompt": prompt, "unsteered": unsteered.strip(), "steered": steered.strip()})
@@ -67,13 +58,11 @@ def generate(
 
 def inspect(
     vector: options.Vector,
+    foreign: options.ForeignOptions,
     subfolder: options.Subfolder = None,
     model: Annotated[str | None, Option(help="Adds the vector's relative size and logit lens.")] = None,
     text: Annotated[str | None, Option(help="A text to colour by how each token lies along the vector.")] = None,
     plots: Annotated[Path | None, Option(help="A folder to save the plots in.")] = None,
-    layer: options.Layer = None,
-    depth: options.Depth = None,
-    feature: options.Feature = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
@@ -87,8 +76,9 @@ def inspect(
     if text and not model:
         raise ValueError("--text needs --model.")
     loaded = options.load_model(model, device, dtype) if model else None
-    depth = depth or (loaded and find_decoder(loaded[0]).depth)
-    found = SteeringVector.from_pretrained(vector, subfolder=subfolder, layer=layer, depth=depth, feature=feature)
+    if loaded and foreign.depth is None:
+        foreign = replace(foreign, depth=find_decoder(loaded[0]).depth)
+    found = SteeringVector.from_pretrained(vector, subfolder=subfolder, **asdict(foreign))
     results: dict[str, Any] = {"dimensions": analysis.strongest_dimensions(found, top=4)}
     rows: dict[int, dict[str, Any]] = {n: {"layer": n, "norm": v.norm().item()} for n, v in found.directions.items()}
     if loaded:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, Literal
 
-from steerwrap.data.records import Question, is_pair, items_of, pairs_in, texts_in
+from steerwrap.data.records import is_pair, items_of, pairs_in, texts_in
+from steerwrap.data.texts import Question
 from steerwrap.data.tokens import Encoder
 from vector_hub import SteeringError
 
@@ -33,7 +34,7 @@ class Dataset:
 
     def split(self, share: float, most: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rest, and a held-out part of up to `most` items. Repeats are dropped, or they would leak across."""
-        items = list({repr(item): item for item in self.items}.values())
+        items = sorted({repr(item): item for item in self.items}.values(), key=repr)
         if len(items) < LEAST_ITEMS:
             raise SteeringError(f"Holding data out takes {LEAST_ITEMS} or more different items, not {len(items)}.")
         random.Random(seed).shuffle(items)
@@ -41,7 +42,9 @@ class Dataset:
         return Dataset(self.kind, items[held:]), Dataset(self.kind, items[:held])
 
     def sample(self, most: int, seed: int) -> "Dataset":
-        return self if len(self.items) <= most else Dataset(self.kind, random.Random(seed).sample(self.items, most))
+        """Up to `most` items. Like `split`, it doesn't depend on the order in which they were given."""
+        items = sorted(self.items, key=repr)
+        return Dataset(self.kind, items if len(items) <= most else random.Random(seed).sample(items, most))
 
     def openings(self) -> "Dataset":
         """The same items, with plain texts shortened to their first sentence or two."""
@@ -57,7 +60,7 @@ def option_tokens(
     rows = iter(encoder.encode_whole([encoder.render_answer(q, a) for q, answers in questions for a in answers]))
     prompts, letters = [], []
     for question, answers in questions:
-        own = [next(rows) for _ in answers]
+        own = [next(rows).tokens for _ in answers]
         shared = len(commonprefix(own))
         prompts.append(own[0][:shared])
         letters.append([row[shared] for row in own if len(row) > shared])

@@ -1,64 +1,105 @@
-"""Data sets as people keep them: txt, a folder of text files, JSON, JSON Lines, CSV, TSV and Parquet."""
+"""`read_texts` and `read_pairs`: data sets as people keep them."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
-import charset_normalizer
-
-from steerwrap.data.records import Pair, Question, Text, cell, pairs_in, texts_in
-from steerwrap.data.tables import names_known_columns, read_table
+from steerwrap.data.columns import class_of, folded, label_columns, names_of
+from steerwrap.data.formats import ReadOptions, normalised, read_items
+from steerwrap.data.records import inspected, pairs_in, texts_in
+from steerwrap.data.texts import Pair, Question, Text
 from vector_hub import SteeringError
-from vector_hub.errors import require_extra
 from vector_hub.hub import Source
-from vector_hub.storage import check_size
-
-MAX_BYTES = 2**30
-_TEXT_SUFFIXES = (".txt", ".text", ".md")
-# What Mac Roman's punctuation and accents, and UTF-8's, turn into when they are read as Windows-1252.
-_MISREAD = re.compile(r"[a-z][.,?!]?[ÐÑÒÓÔÕÉŽŸ]|[ÒÔ][A-Z]?[a-z]|\s[ÐÑ]\s|Õs\b|â€|Ã[\xa0-\xbf]")
 
 
-def read_texts(source: Source, *, column: str | None = None, encoding: str | None = None) -> list[Text]:
-    """The texts or chats in a file or folder. A .txt file has one a line, and a folder one a file."""
+def read_texts(
+    source: Source,
+    *,
+    column: str | None = None,
+    label: object = None,
+    label_column: str | None = None,
+    key: str | None = None,
+    paragraphs: bool | None = None,
+    encoding: str | None = None,
+) -> list[Text]:
+    """The texts or chats in a file or a folder.
+
+    Args:
+        source: A .txt, .md, .json, .jsonl, .csv, .tsv or .parquet file, or a folder of text files.
+        column: The column that holds the text. Naming it takes the rows of every class.
+        label: Keep only the rows of this class.
+        label_column: The column that holds the classes, where that isn't clear.
+        key: Which list to read, in a JSON object that holds several.
+        paragraphs: Whether a text file has one text in each paragraph, and not on each line.
+        encoding: The file's encoding. By default, it's detected.
+    """
+    options = ReadOptions(wanted=[column] if column else [], key=key, paragraphs=paragraphs, encoding=encoding)
     with _naming(source):
-        items = _plain_spaces(_read(Path(source).expanduser(), column, encoding))
-        if column is not None:
-            items = [cell(item, column, number) for number, item in enumerate(items, 1)]
-        texts = list(texts_in(items))
-        if not texts:
+        items = normalised(read_items(Path(source).expanduser(), options))
+        if label is not None:
+            return _texts_of_class(items, label, column, label_column)
+        if label_column is not None:
+            raise SteeringError("label_column= goes with label=.")
+        if not (texts := list(texts_in(items, column=column))):
             raise SteeringError("it is empty, or has only blank texts.")
         return texts
 
 
-def read_pairs(source: Source, *, encoding: str | None = None) -> list[Pair | Question]:
-    """The pairs or A/B questions in a file. A .txt file has one pair a line, with a tab between."""
+def read_pairs(
+    source: Source,
+    *,
+    columns: Sequence[str] | None = None,
+    labels: Sequence[object] | None = None,
+    column: str | None = None,
+    label_column: str | None = None,
+    key: str | None = None,
+    encoding: str | None = None,
+) -> list[Pair | Question]:
+    """The pairs, preference records or A/B questions in a file.
+
+    Args:
+        source: A .json, .jsonl, .csv, .tsv or .parquet file, or a .txt file with a tab between each line's sides.
+        columns: The names of the positive and the negative column.
+        labels: Two classes to contrast, in a file of labelled texts. The smaller class is repeated to fill the pairs.
+        column: With `labels`, the column that holds the text.
+        label_column: With `labels`, the column that holds the classes, where that isn't clear.
+        key: Which list to read, in a JSON object that holds several.
+        encoding: The file's encoding. By default, it's detected.
+    """
+    for name, given in (("columns", columns), ("labels", labels)):
+        if given is not None and (isinstance(given, str) or len(given) != 2 or given[0] == given[1]):
+            raise SteeringError(f"{name}= takes two different names, the positive and the negative, not {given!r}.")
+    if (labels and columns) or (not labels and (column or label_column)):
+        raise SteeringError("Give either columns=, or labels= with perhaps column= and label_column=.")
+    wanted = columns or ([column] if column else [])
+    options = ReadOptions(as_pairs=not labels, wanted=wanted, key=key, encoding=encoding)
     with _naming(source):
-        items = _plain_spaces(_read(Path(source).expanduser(), None, encoding))
-        pairs = list(pairs_in(item.split("\t") if isinstance(item, str) else item for item in items))
-        if not pairs:
+        items = normalised(read_items(Path(source).expanduser(), options))
+        if labels:
+            sides = [_texts_of_class(items, label, column, label_column) for label in labels]
+            return list(islice(map(Pair, *map(cycle, sides)), max(map(len, sides))))
+        if not (pairs := list(pairs_in(items, sides=columns))):
             raise SteeringError("it is empty: it has no pairs.")
         return pairs
 
 
-def read_string(path: Path, encoding: str | None = None) -> str:
-    check_size(path.stat().st_size, MAX_BYTES)
-    content = path.read_bytes()
-    try:
-        text = content.decode(encoding or json.detect_encoding(content))  # Unicode, by its byte order mark
-    except LookupError as error:
-        raise SteeringError(f"{encoding!r} is not the name of an encoding.") from error
-    except UnicodeDecodeError as error:
-        # A guess among all encodings misreads short files, so only Windows' Western one is considered.
-        western = None if encoding else charset_normalizer.from_bytes(content, cp_isolation=["cp1252"]).best()
-        if western is None or _MISREAD.search(text := str(western)):
-            raise SteeringError(f"{error}. Save it as UTF-8, or name its encoding with encoding=.") from error
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    fenced = re.fullmatch(r"\s*```\w*\n(.*)\n```\s*", text, re.DOTALL)  # as copied from a chat
-    return fenced[1] if fenced else text
+def _texts_of_class(items: list[object], label: object, column: str | None, label_column: str | None) -> list[Text]:
+    records, _, shown = inspected(items)
+    names = names_of(records)
+    candidates = [folded(label_column)] if label_column else label_columns(records, [folded(column or "text")])
+    if len(candidates) != 1 or candidates[0] not in names:
+        raise SteeringError(f"Can't tell which of the columns {shown} holds the classes. Name it with label_column=.")
+    (name,) = candidates
+    kept = [
+        {other: value for other, value in record.items() if other != name}
+        for record in records
+        if class_of(record.get(name)) == class_of(label)
+    ]
+    if not (texts := list(texts_in(kept, column=column, classes=True))):
+        classes = sorted({class_of(record.get(name)) for record in records})
+        raise SteeringError(f"no text has the {name} {label!r}. The classes are {classes[:20]}.")
+    return texts
 
 
 @contextmanager
@@ -67,73 +108,3 @@ def _naming(source: Source) -> Iterator[None]:
         yield
     except (ValueError, RecursionError) as error:
         raise SteeringError(f"Can't read {source}: {error}") from error
-
-
-def _read(path: Path, column: str | None, encoding: str | None) -> list[Any]:
-    if path.is_dir():
-        # Hidden folders hold copies, such as Jupyter's checkpoints.
-        shown = (f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts))
-        files = sorted(f for f in shown if f.suffix.lower() in _TEXT_SUFFIXES and f.is_file())
-        if not files:
-            raise SteeringError(f"the folder has no {' or '.join(_TEXT_SUFFIXES)} files.")
-        check_size(sum(file.stat().st_size for file in files), MAX_BYTES)
-        return [read_string(file, encoding).strip() for file in files]
-    if not path.exists():
-        raise FileNotFoundError(f"There is no file or folder {path}.")
-    match path.suffix.lower():
-        case ".txt" | ".text" | ".md" | "":
-            return _text_items(read_string(path, encoding), column)
-        case ".json" | ".jsonl" | ".ndjson":
-            return _json_items(read_string(path, encoding), is_lines=path.suffix.lower() != ".json")
-        case ".csv" | ".tsv":
-            return read_table(read_string(path, encoding), column)
-        case ".parquet":
-            return _parquet_items(path)
-    raise SteeringError("the known kinds of file are .txt, .json, .jsonl, .csv, .tsv and .parquet.")
-
-
-def _plain_spaces(value: Any) -> Any:
-    """Pasted text often has no-break spaces, which look the same and tokenise quite differently."""
-    if isinstance(value, dict):
-        return {name: _plain_spaces(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_plain_spaces(inner) for inner in value]
-    return value.replace("\xa0", " ") if isinstance(value, str) else value
-
-
-def _text_items(text: str, column: str | None) -> list[Any]:
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    # Spreadsheets save tab-separated tables as .txt.
-    is_table = bool(lines) and "\t" in lines[0] and (column or names_known_columns(lines[0].split("\t")))
-    return read_table(text, column) if is_table else lines
-
-
-def _json_items(text: str, *, is_lines: bool) -> list[Any]:
-    decoder, values, at = json.JSONDecoder(strict=False), [], 0
-    while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
-        value, at = decoder.raw_decode(text, at)
-        values.append(value)
-    if len(values) != 1 or not isinstance(values[0], list | dict):
-        return values
-    if isinstance(values[0], list):
-        is_one_chat = bool(values[0]) and all(isinstance(m, dict) and "role" in m for m in values[0])
-        return values if is_one_chat else values[0]
-    if is_lines:
-        return values
-    lists = {name: value for name, value in values[0].items() if isinstance(value, list)}
-    if not lists or "messages" in lists:
-        return values
-    if len(lists) == 1:  # such as {"version": 1, "data": [...]}
-        return next(iter(lists.values()))
-    if len({len(value) for value in lists.values()}) > 1:
-        raise SteeringError(f"it holds several lists of different lengths: {list(lists)}. Keep one.")
-    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-
-
-def _parquet_items(path: Path) -> list[Any]:
-    require_extra("pyarrow", "parquet")
-    import pyarrow.parquet
-
-    metadata = pyarrow.parquet.read_metadata(path)
-    check_size(sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)), MAX_BYTES)
-    return list(pyarrow.parquet.read_table(path).to_pylist())

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from steerwrap.data.records import Chat, Text
+from steerwrap.data.texts import Chat, Text
 
 
 @cache
@@ -21,6 +21,11 @@ def answered_questions(*, held_out: bool) -> list[Chat]:
 def open_requests(*, held_out: bool) -> list[Chat]:
     requests = _built_in()["held_out_requests" if held_out else "training_requests"]
     return [[{"role": "user", "content": text}] for text in requests]
+
+
+def general_requests() -> list[str]:
+    """A broad mix of what users ask. Any first few of them are a mix too."""
+    return list(_built_in()["general_requests"])
 
 
 def neutral_prompts(is_chat_model: bool) -> list[Text]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from steerwrap.data.records import Chat, Pair, Question, Text, letter_end
+from steerwrap.data.chats import ChatTemplate, TemplateOptions
+from steerwrap.data.texts import Completion, Pair, Question, Text, letter_end, message
 from steerwrap.models.decoder import Decoder
 from vector_hub import SteeringError
 from vector_hub.config import whole_number
@@ -21,15 +23,182 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+
 DEFAULT_MAX_LENGTH = 1024
-_MARK = "\ue000"  # private use, so no template writes it
+PLAIN = "text"  # the place of a string. A chat's place is its final message's role
 _CHARACTERS_A_TOKEN = 64  # more than any text averages, so cutting characters first loses no wanted token
 
 
 class Rendered(NamedTuple):
+    """A string to tokenise. Its content, which is all that a mean reads, lies between `begin` and `end`."""
+
     string: str
-    is_chat: bool = False  # the template has already added the special tokens
-    end: int | None = None  # the offset just past the last character that counts
+    place: str = PLAIN
+    begin: int = 0
+    end: int | None = None
+
+
+class Encoded(NamedTuple):
+    """Tokens up to the end of the content, which begins at `start`."""
+
+    tokens: list[int]
+    start: int
+    place: str
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        decoder: Decoder,
+        max_length: int | None = None,
+        chat_template_kwargs: TemplateOptions | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.decoder = decoder
+        self.template = ChatTemplate(tokenizer, chat_template_kwargs)
+        self.max_length = None if max_length is None else whole_number(max_length, "max_length", minimum=2)
+        self._cut_lengths: list[int] = []
+
+    @property
+    def has_template(self) -> bool:
+        return self.template.exists
+
+    @cached_property
+    def leading_tokens(self) -> list[int]:
+        """What the tokenizer puts before every string, such as BOS."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        marks = [*encoded["special_tokens_mask"], 0]
+        return list(encoded["input_ids"][: marks.index(0)])
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token that the template writes after a reply. It isn't always the tokenizer's EOS."""
+        if not self.has_template:
+            return None
+        reply = self.render([message("user", "Hi"), message("assistant", "Hello")])
+        after = self.tokenizer(reply.string[reply.end :].strip(), add_special_tokens=False)["input_ids"]
+        return after[0] if after and after[0] in self.tokenizer.get_added_vocab().values() else None
+
+    def render(self, text: Text, upto: int | None = None) -> Rendered:
+        """`upto` ends the content inside the string, or inside the final message."""
+        if isinstance(text, Completion) and not self.has_template:
+            text = text.joined()
+        if isinstance(text, str):
+            return Rendered(text, end=upto)
+        string, begin, end = self.template.final_content(text, upto)
+        return Rendered(string, text[-1]["role"], begin, end)
+
+    def render_to_last(self, text: Text) -> Rendered:
+        """For reading a last token. A chat that awaits its reply ends where the reply would begin."""
+        if isinstance(text, str) or text[-1]["role"] == "assistant":
+            return self.render(text)
+        return self.render_prompt(text)._replace(place=text[-1]["role"])
+
+    def render_pair(self, pair: Pair | Question, *, to_last: bool = False) -> list[Rendered]:
+        if isinstance(pair, Pair):
+            return [self.render_to_last(side) if to_last else self.render(side) for side in pair]
+        return [self.render_answer(pair.question, answer) for answer in (pair.matching, pair.not_matching)]
+
+    def render_answer(self, question: str, answer: str) -> Rendered:
+        """A question and its answer, up to the answer's letter."""
+        if self.has_template:
+            return self.render([message("user", question), message("assistant", answer)], letter_end(answer))
+        prompt = f"{question}\n\nAnswer: "
+        return self.render(prompt + answer, len(prompt) + letter_end(answer))
+
+    def render_prompt(self, prompt: Text) -> Rendered:
+        """A string to continue, or a chat with its generation prompt."""
+        if isinstance(prompt, str):
+            return Rendered(prompt)
+        return Rendered(self.template.render(prompt, add_generation_prompt=True), "assistant")
+
+    def encode_prompts(self, prompts: Sequence[Text]) -> list[list[int]]:
+        """The tokens after which the model continues each string, or answers each chat without reasoning first."""
+        rendered = [
+            Rendered(prompt) if isinstance(prompt, str) else Rendered(self.template.before_answer(prompt), "assistant")
+            for prompt in prompts
+        ]
+        return [row.tokens for row in self.encode(rendered)]
+
+    def encode(self, texts: Sequence[Rendered]) -> list[Encoded]:
+        rows: dict[int, Encoded] = {}
+        for is_plain in {text.place == PLAIN for text in texts}:  # a template has already added the special tokens
+            group = {index: text for index, text in enumerate(texts) if (text.place == PLAIN) == is_plain}
+            strings = [text.string for text in group.values()]
+            batch = self.tokenizer(strings, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)
+            for row, (index, text) in enumerate(group.items()):
+                rows[index] = self._encoded(text, batch, row)
+        return [rows[index] for index in range(len(texts))]
+
+    def encode_cut(self, texts: Sequence[Rendered]) -> list[Encoded]:
+        """As `encode`, but long texts are cut. By default, that leaves 1,024 tokens of content."""
+        rows = []
+        for text, row in zip(texts, self.encode([self._shortened(text) for text in texts]), strict=True):
+            limit = self.max_length or row.start + DEFAULT_MAX_LENGTH
+            limit = min(limit, self.decoder.context or limit)
+            if row.start >= limit:
+                raise SteeringError(
+                    f"A chat's final message begins at token {row.start:,}, past the {limit:,} that max_length and the "
+                    f"model's context allow. Raise max_length, or shorten the chat that ends {text.string[-60:]!r}."
+                )
+            if len(row.tokens) > limit:
+                self._cut_lengths.append(limit)
+            rows.append(row._replace(tokens=row.tokens[:limit]))
+        return rows
+
+    def encode_whole(self, texts: Sequence[Rendered]) -> list[Encoded]:
+        """As `encode`, for texts that are read at their end and so can't be cut."""
+        rows = self.encode(texts)
+        for text, row in zip(texts, rows, strict=True):
+            if self.decoder.context and len(row.tokens) > self.decoder.context:
+                raise SteeringError(
+                    f"A text is too long: the token to read is number {len(row.tokens):,}, past the model's context "
+                    f"of {self.decoder.context:,} tokens. Shorten the one that starts {text.string[:60]!r}."
+                )
+        return rows
+
+    def report_cut(self, kind: str | None) -> int:
+        """The number of texts cut since the last report. Given their `kind`, it warns of them."""
+        lengths, self._cut_lengths = self._cut_lengths, []
+        if lengths and kind:
+            what = f"{kind} was" if len(lengths) == 1 else f"{kind}s were"
+            logger.warning("%d long %s cut to %d tokens.", len(lengths), what, min(lengths))
+        return len(lengths)
+
+    def _shortened(self, text: Rendered) -> Rendered:
+        most = text.begin + (self.max_length or DEFAULT_MAX_LENGTH) * _CHARACTERS_A_TOKEN
+        if (text.end or len(text.string)) <= most:
+            return text
+        return Rendered(text.string[:most], text.place, text.begin)
+
+    def _encoded(self, text: Rendered, batch: "BatchEncoding", row: int) -> Encoded:
+        tokens = batch["input_ids"][row]
+        start = _first_token_from(batch, row, text.begin) if text.begin else 0
+        if text.end is not None:
+            tokens = tokens[: _tokens_before(batch, row, text.end)]
+        # A string that a template rendered already starts with BOS, and a second one would be a second sink.
+        if text.place == PLAIN and len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.leading_tokens:
+            tokens = tokens[1:]
+        decoder_start = self.decoder.start_tokens
+        return Encoded(decoder_start + tokens, start and start + len(decoder_start), text.place)
+
+
+def _offsets(batch: "BatchEncoding", row: int) -> list[tuple[int, int]]:
+    if batch.encodings is None:
+        raise SteeringError("Chats and A/B questions need a fast tokenizer, which knows its tokens' offsets.")
+    return list(batch.encodings[row].offsets)
+
+
+def _first_token_from(batch: "BatchEncoding", row: int, begin: int) -> int:
+    offsets = _offsets(batch, row)
+    return next((index for index, (_, stop) in enumerate(offsets) if stop > begin), len(offsets))
+
+
+def _tokens_before(batch: "BatchEncoding", row: int, end: int) -> int:
+    """Tokens that the tokenizer added have no characters, and don't count."""
+    inside = [index for index, (start, stop) in enumerate(_offsets(batch, row)) if start < min(stop, end)]
+    return inside[-1] + 1 if inside else 0
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -54,121 +223,3 @@ def pad_rows(rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tens
 def padding_inputs(mask: Tensor, new: slice = slice(None)) -> dict[str, Any]:
     """A left-padded mask, with the positions of its `new` tokens. Without them, padding shifts learned positions."""
     return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, new]}
-
-
-def leading_tokens(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before every string, such as BOS."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    marks = [*encoded["special_tokens_mask"], 0]
-    return list(encoded["input_ids"][: marks.index(0)])
-
-
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, decoder: Decoder, max_length: int | None = None) -> None:
-        self.tokenizer = tokenizer
-        self.decoder = decoder
-        wanted = DEFAULT_MAX_LENGTH if max_length is None else whole_number(max_length, "max_length", minimum=2)
-        self.max_length = min(wanted, decoder.context or wanted)
-        self.cut = 0
-
-    @property
-    def has_template(self) -> bool:
-        return bool(getattr(self.tokenizer, "chat_template", None))
-
-    def render(self, text: Text, upto: int | None = None) -> Rendered:
-        """`upto` ends the reading inside the string, or inside the final message."""
-        if isinstance(text, str):
-            return Rendered(text, end=upto)
-        whole = self._template(text)
-        marked = self._template([*text[:-1], text[-1] | {"content": text[-1]["content"][:upto] + _MARK}])
-        if _MARK not in marked:
-            raise SteeringError(f"The chat template leaves out a final {text[-1]['role']!r} message.")
-        return Rendered(whole, is_chat=True, end=len(commonprefix([whole, marked])))
-
-    def render_pair(self, pair: Pair | Question) -> list[Rendered]:
-        if isinstance(pair, Pair):
-            return [self.render(side) for side in pair]
-        return [self.render_answer(pair.question, answer) for answer in pair[1:]]
-
-    def render_answer(self, question: str, answer: str) -> Rendered:
-        """A question and its answer, read at the answer's letter."""
-        if self.has_template:
-            chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            return self.render(chat, letter_end(answer))
-        prompt = f"{question}\n\nAnswer: "
-        return self.render(prompt + answer, len(prompt) + letter_end(answer))
-
-    def render_prompt(self, prompt: Text) -> Rendered:
-        """A prompt that the model is to continue or, if it's a chat, to answer."""
-        if isinstance(prompt, str):
-            return Rendered(prompt)
-        return Rendered(self._template(prompt, add_generation_prompt=True), is_chat=True)
-
-    def chat_opening(self, chat: Chat) -> list[int]:
-        """The tokens that the template puts before the first user's words."""
-        turn = next((index for index, message in enumerate(chat) if message["role"] == "user"), 0)
-        return self.encode([self.render(chat[: turn + 1], upto=0)])[0]
-
-    def encode(self, texts: list[Rendered]) -> list[list[int]]:
-        """Each text's tokens, up to the last one that counts."""
-        rows: dict[int, list[int]] = {}
-        for is_chat in {text.is_chat for text in texts}:
-            group = {index: text for index, text in enumerate(texts) if text.is_chat == is_chat}
-            strings = [text.string for text in group.values()]
-            encoded = self.tokenizer(
-                strings, add_special_tokens=not is_chat, return_attention_mask=False, verbose=False
-            )
-            for row, (index, text) in enumerate(group.items()):
-                stop = None if text.end is None else _tokens_before(encoded, row, text.end)
-                rows[index] = self.decoder.start_tokens + encoded["input_ids"][row][:stop]
-        return [rows[index] for index in range(len(texts))]
-
-    def encode_cut(self, texts: list[Rendered]) -> list[list[int]]:
-        """As `encode`, but no more than `max_length` tokens of each. `cut` counts those that were longer."""
-        most = self.max_length * _CHARACTERS_A_TOKEN
-        rows = self.encode([t if len(t.string) <= most else Rendered(t.string[:most], t.is_chat) for t in texts])
-        self.cut += sum(len(row) > self.max_length for row in rows)
-        return [row[: self.max_length] for row in rows]
-
-    def encode_whole(self, texts: list[Rendered]) -> list[list[int]]:
-        """As `encode`, for texts that are read at their end and so can't be cut."""
-        rows = self.encode(texts)
-        for text, row in zip(texts, rows, strict=True):
-            if self.decoder.context and len(row) > self.decoder.context:
-                raise SteeringError(
-                    f"A text is too long: the token to read is number {len(row):,}, past the model's context "
-                    f"of {self.decoder.context:,} tokens. Shorten the one that starts {text.string[:60]!r}."
-                )
-        return rows
-
-    def report_cut(self, kind: str) -> None:
-        if self.cut:
-            logger.warning(
-                "%d long %s cut to %d tokens.",
-                self.cut,
-                f"{kind} was" if self.cut == 1 else f"{kind}s were",
-                self.max_length,
-            )
-
-    def _template(self, chat: Chat, **options: Any) -> str:
-        from jinja2 import TemplateError
-
-        if not self.has_template:
-            raise SteeringError("The data holds chats, but the tokenizer has no chat template. Pass strings.")
-        try:
-            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
-        except TemplateError as error:
-            raise SteeringError(f"The chat template refuses a chat: {error}") from error
-
-
-def _tokens_before(encoded: "BatchEncoding", row: int, end: int) -> int:
-    if encoded.encodings is None:
-        raise SteeringError("Chats and A/B questions need a fast tokenizer, which knows its tokens' offsets.")
-    for character in reversed(range(end)):  # some tokenizers give white space to no token
-        token = encoded.char_to_token(row, character)
-        if token is not None:
-            offsets = encoded.encodings[row].offsets
-            while token + 1 < len(offsets) and offsets[token + 1][0] <= character < offsets[token + 1][1]:
-                token += 1  # one character, such as an emoji, may take several tokens
-            return int(token) + 1
-    return 0

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vector_hub import errors
+
 
 def printable(value: object) -> str:
-    text = f"{value:.3g}" if isinstance(value, float) else str(value)
-    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "�" for c in text)
+    return errors.printable(f"{value:.3g}" if isinstance(value, float) else str(value))
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], *, lines: bool = False) -> None:

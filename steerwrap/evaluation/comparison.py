@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from steerwrap.activations.reader import Reader
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
-from steerwrap.data.records import Text, texts_in
+from steerwrap.data.records import texts_in
+from steerwrap.data.texts import Text
 from steerwrap.data.tokens import Tokenizer
 from steerwrap.evaluation.evaluator import Evaluator, Samples
 from steerwrap.evaluation.measures import Score
@@ -59,6 +61,7 @@ def evaluate(
     prompts: Iterable[object] | None = None,
     samples: int = 32,
     new_tokens: int = 32,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
 ) -> Evaluation:
     """Measure a vector's effect and cost in generated text, beside the unsteered model and a random vector.
@@ -74,6 +77,7 @@ def evaluate(
         prompts: The strings to continue, or chats to answer. By default, neutral ones.
         samples: The number of texts that each candidate writes.
         new_tokens: The length of each.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the sampling and the random control.
     """
     if data is None and score is None:
@@ -81,7 +85,7 @@ def evaluate(
     vectors = dict(vector) if isinstance(vector, Mapping) else {"vector": vector}
     if not vectors or vectors.keys() & {"unsteered", "prompt"}:
         raise SteeringError("Give one or more vectors, under names other than 'unsteered' and 'prompt'.")
-    with Reader.of(model, tokenizer) as reader:
+    with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
         for each in vectors.values():
             reader.decoder.check_vector(each)
         checked = checked_settings(prompts, samples, new_tokens)
@@ -114,7 +118,9 @@ def compare(
     drifts = evaluator.drift(list(named.values()))
     outcomes = Evaluation({name: _outcome(written, n, drifts[n].tolist()) for n, name in enumerate(named)})
     if prompt:
-        outcomes["prompt"] = _outcome(evaluator.run([None], samples, questions, prompt), 0, [0.0] * drifts.shape[1])
+        outcomes["prompt"] = _outcome(
+            evaluator.run([None], samples, questions, prompt), 0, evaluator.prompt_drift(prompt).tolist()
+        )
     return outcomes
 
 

@@ -13,19 +13,18 @@ from torch import Tensor
 from steerwrap.activations.reader import Reader
 from steerwrap.data.dataset import Dataset, answer_tokens
 from steerwrap.data.prompts import instructed, neutral_prompts
-from steerwrap.data.records import Text
+from steerwrap.data.texts import Text
 from steerwrap.data.tokens import chunks, pad_rows, padding_inputs
 from steerwrap.display.progress import progress
 from steerwrap.evaluation.likeness import Likeness
 from steerwrap.evaluation.logprobs import option_logprobs
 from steerwrap.evaluation.measures import Score, checked_scores, kl_divergence, repetition
-from steerwrap.evaluation.sampling import Steering, neutral_texts, sample, uniform_draws
+from steerwrap.evaluation.sampling import TOP_K, Steering, neutral_texts, sample, uniform_draws
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.models.replica import hooked
 from steerwrap.runtime.runner import Candidate
 from vector_hub import SteeringError
 
-TOP_K = 50
 _ROWS_WRITTEN_AT_ONCE = 96
 _TOKENS_READ_AT_ONCE = 512  # each becomes a whole vocabulary of logits
 _NEUTRAL_TEXTS, _NEUTRAL_LENGTH = 16, 32
@@ -63,7 +62,7 @@ class Evaluator:
 
     @cached_property
     def neutral(self) -> list[list[int]]:
-        return neutral_texts(self.runner, self.tokenizer, _NEUTRAL_TEXTS, _NEUTRAL_LENGTH, seed=self.seed)
+        return neutral_texts(self.reader, _NEUTRAL_TEXTS, _NEUTRAL_LENGTH, seed=self.seed)
 
     @cached_property
     def _likeness(self) -> Likeness | None:
@@ -120,8 +119,16 @@ class Evaluator:
         steered = (plain if candidate is None else logits(candidate) for candidate in candidates)
         return torch.stack([kl_divergence(plain, each).mean(1).cpu() for each in steered])
 
+    def prompt_drift(self, instruction: str, texts: int = 8) -> Tensor:
+        """As `drift`, for an instruction that stands before each neutral text."""
+        ids = torch.tensor(self.neutral[:texts])
+        (prefix,) = self.encoder.encode_prompts([instructed("", instruction)])
+        prompted = torch.cat([torch.tensor(prefix).expand(len(ids), -1), ids[:, len(self.encoder.leading_tokens) :]], 1)
+        plain, steered = (self.runner.logits(each, last=ids.shape[1] // 2) for each in (ids, prompted))
+        return kl_divergence(plain, steered).mean(1).cpu()
+
     def _encode(self, prompts: list[Text]) -> list[list[int]]:
-        rows = self.encoder.encode([self.encoder.render_prompt(prompt) for prompt in prompts])
+        rows = self.encoder.encode_prompts(prompts)
         if max(map(len, rows)) + self.new_tokens > (self.runner.decoder.context or torch.inf):
             raise SteeringError("A prompt and new_tokens come to more than the model's context. Shorten one.")
         return rows

@@ -1,5 +1,6 @@
 """The default measure of effect: how much a text resembles the data, as the unsteered model reads both."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from steerwrap.activations.reader import Reader
 from steerwrap.activations.reducers import Sums
 from steerwrap.activations.stream import Example
+from steerwrap.activations.texts import encoded_texts
 from steerwrap.data.dataset import Dataset
-from steerwrap.data.tokens import Encoder
+from steerwrap.data.texts import Text
 from vector_hub import SteeringError
 
 _LENGTH = 128
@@ -26,17 +28,21 @@ class Likeness:
     @classmethod
     def of(cls, reader: Reader, data: Dataset, neutral: list[list[int]]) -> "Likeness":
         layer, encoder = reader.decoder.depth * 2 // 3, reader.encoder
-        short = Encoder(encoder.tokenizer, reader.decoder, _LENGTH)
 
-        def mean(rows: list[list[int]]) -> Tensor:
-            examples = [Example(row, min(1, len(row) - 1)) for row in rows]
+        def mean(rows: list[tuple[list[int], int]]) -> Tensor:
+            examples = [
+                Example(tokens[: start + _LENGTH], min(max(1, start), len(tokens) - 1)) for tokens, start in rows
+            ]
             return reader.reduce(examples, [layer], Sums(1, transform=_unit)).mean()[0].float()
 
+        def encoded(texts: Sequence[Text]) -> list[tuple[list[int], int]]:
+            return [(row.tokens, row.start) for row, _ in encoded_texts(encoder, texts, "mean")]
+
         if data.kind == "texts":
-            target, zero = mean(short.encode_cut([short.render(text) for text in data.items])), mean(neutral)
+            target, zero = mean(encoded(data.items)), mean([(tokens, 0) for tokens in neutral])
         else:
             sides = zip(*data.items, strict=True)
-            target, zero = (mean(encoder.encode_cut([encoder.render(text) for text in side])) for side in sides)
+            target, zero = (mean(encoded(side)) for side in sides)
         # A few dimensions are many times larger than the rest, and would decide the score alone.
         neutral_states = reader.runner.states([layer], torch.tensor(neutral))[layer]
         spread = _unit(neutral_states[:, 1:].flatten(0, 1)).var(0).cpu()

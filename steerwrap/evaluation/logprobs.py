@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from steerwrap.activations.packing import Batch, Packer
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.display.progress import progress_bar
@@ -21,7 +22,12 @@ _STATES_AT_ONCE = 512  # each becomes a whole vocabulary of logits
 
 
 def next_token_logprobs(
-    model: nn.Module, tokenizer: Tokenizer, prompts: Sequence[object], vectors: Sequence[Candidate]
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompts: Sequence[object],
+    vectors: Sequence[Candidate],
+    *,
+    chat_template_kwargs: TemplateOptions | None = None,
 ) -> Tensor:
     """The log-probabilities of each prompt's next token, under each vector.
 
@@ -32,6 +38,7 @@ def next_token_logprobs(
         tokenizer: Its tokenizer.
         prompts: Strings to continue, or chats to answer.
         vectors: The vectors to compare. None stands for the unsteered model.
+        chat_template_kwargs: Variables for the chat template.
 
     Returns:
         A tensor of shape `[vectors, prompts, vocabulary]`.
@@ -39,10 +46,11 @@ def next_token_logprobs(
     with Runner.of(model) as runner:
         for vector in filter(None, vectors):
             runner.decoder.check_vector(vector)
-        encoder, texts = Encoder(tokenizer, runner.decoder), list(texts_in(prompts))
+        encoder, texts = Encoder(tokenizer, runner.decoder, None, chat_template_kwargs), list(texts_in(prompts))
         if not vectors or not texts or len(texts) < len(prompts):
             raise SteeringError("Give one or more vectors and prompts, and no blank prompt.")
-        return option_logprobs(runner, encoder.encode_whole(list(map(encoder.render_prompt, texts))), None, vectors)
+        rows = encoder.encode_whole([encoder.render_prompt(text) for text in texts])
+        return option_logprobs(runner, [row.tokens for row in rows], None, vectors)
 
 
 def option_logprobs(
@@ -122,11 +130,11 @@ class _Passes:
             self._record_unsteered()
         first = min(plan.eager_steps, default=len(self.blocks) - 1)
         hidden = self.unsteered[first].output
-        with self.runner.steering(plan, self.batch.position_ids, self.prompt_lengths):
+        with self.runner.steering(plan, self.batch.position_ids, self.prompt_lengths) as call:
             if plan.eager_steps:
-                hidden = self.runner.layers.layers[first](hidden)
-            for block, call in zip(self.blocks[first + 1 :], self.unsteered[first + 1 :], strict=True):
-                hidden = hidden_of(block(hidden, *call.args[1:], **call.kwargs))
+                hidden = self.runner.layers.layers[first](hidden, call)
+            for block, recorded in zip(self.blocks[first + 1 :], self.unsteered[first + 1 :], strict=True):
+                hidden = hidden_of(block(hidden, *recorded.args[1:], **recorded.kwargs))
         return hidden.flatten(0, 1)[self.ends]
 
     def _record_unsteered(self) -> None:

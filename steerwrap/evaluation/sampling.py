@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from steerwrap.data.tokens import Tokenizer, leading_tokens, pad_rows, padding_inputs
+from steerwrap.activations.reader import Reader
+from steerwrap.data.prompts import general_requests
+from steerwrap.data.texts import message
+from steerwrap.data.tokens import pad_rows, padding_inputs
 from steerwrap.display.progress import progress
 from steerwrap.models import internals
 from steerwrap.runtime.positions import position_ids_of
@@ -18,6 +21,7 @@ from steerwrap.runtime.runner import Candidate, Runner
 
 # Everyday first words, so that a chat model writes plain prose and not the start of its template.
 _OPENERS = ("The", "In", "A", "I", "It", "We", "When", "This", "If", "There", "One", "After", "You", "He", "She", "On")
+TOP_K = 50
 _NEUTRAL_TOP_K = 500
 _STEPS_BETWEEN_CHECKS = 4  # looking for ended rows makes the host wait for the device
 
@@ -123,24 +127,51 @@ class _Batch:
         if isinstance(self.steering, Sequence) and len(self.steering) > 1:
             self.plan = self.runner.plan([self.steering[row] for row in self.rows.tolist()])
 
-    def _steered(self, new: slice) -> AbstractContextManager[None]:
+    def _steered(self, new: slice) -> AbstractContextManager[object]:
         return self.runner.steering(self.plan, position_ids_of(self.mask)[:, new], self.prompt_lengths)
 
 
 def neutral_texts(
-    runner: Runner, tokenizer: Tokenizer, count: int, length: int, *, seed: int, opening: Sequence[int] = ()
+    reader: Reader, count: int, length: int, *, seed: int, opening: Sequence[int] = ()
 ) -> list[list[int]]:
     """`count` texts of `length` tokens, as the model writes them unprompted or after a chat's `opening`."""
+    tokenizer, decoder = reader.encoder.tokenizer, reader.decoder
     openers = tokenizer([_OPENERS[row % len(_OPENERS)] for row in range(count)], add_special_tokens=False)
-    prompts = [[*(opening or leading_tokens(tokenizer)), *opener[:1]] for opener in openers["input_ids"]]
-    steps = max(1, min(length, runner.decoder.context or length) - len(prompts[0]))
+    prompts = [[*(opening or reader.encoder.leading_tokens), *opener[:1]] for opener in openers["input_ids"]]
+    steps = max(1, min(length, decoder.context or length) - len(prompts[0]))
     banned = () if opening else tokenizer.all_special_ids
-    written = sample(runner, prompts, uniform_draws(steps, count, seed), top_k=_NEUTRAL_TOP_K, banned=banned)
-    return [runner.decoder.start_tokens + prompt + rest for prompt, rest in zip(prompts, written, strict=True)]
+    written = sample(reader.runner, prompts, uniform_draws(steps, count, seed), top_k=_NEUTRAL_TOP_K, banned=banned)
+    return [decoder.start_tokens + prompt + rest for prompt, rest in zip(prompts, written, strict=True)]
 
 
-def stop_tokens(runner: Runner, tokenizer: Tokenizer) -> set[int]:
+def neutral_replies(reader: Reader, count: int, length: int, *, seed: int) -> list[str]:
+    """A chat model's replies to general requests, of up to `length` tokens."""
+    prompts = reader.encoder.encode_prompts([[message("user", text)] for text in general_requests()[:count]])
+    written = sample_replies(reader, prompts, uniform_draws(length, len(prompts), seed))
+    return reader.encoder.tokenizer.batch_decode(written, skip_special_tokens=True)
+
+
+def sample_replies(
+    reader: Reader,
+    prompts: Sequence[Sequence[int]],
+    draws: Tensor,
+    *,
+    steering: Steering | None = None,
+    temperature: float = 1.0,
+) -> list[list[int]]:
+    """Answers that are free to end, and can't open a thinking model's reasoning."""
+    tokenizer = reader.encoder.tokenizer
+    banned = [token for text, token in tokenizer.get_added_vocab().items() if "think" in text.lower()]
+    stop = stop_tokens(reader)
+    prompts = [prompt[len(reader.decoder.start_tokens) :] for prompt in prompts]
+    return sample(
+        reader.runner, prompts, draws, top_k=TOP_K, temperature=temperature, steering=steering, banned=banned, stop=stop
+    )
+
+
+def stop_tokens(reader: Reader) -> set[int]:
     """The tokens that end a reply."""
-    configured = getattr(getattr(runner.decoder.root, "generation_config", None), "eos_token_id", None)
+    configured = getattr(getattr(reader.decoder.root, "generation_config", None), "eos_token_id", None)
     tokens = configured if isinstance(configured, list) else [configured]
-    return {token for token in (*tokens, tokenizer.eos_token_id) if isinstance(token, int)}
+    candidates = (*tokens, reader.encoder.tokenizer.eos_token_id, reader.encoder.end_of_turn)
+    return {token for token in candidates if isinstance(token, int)}

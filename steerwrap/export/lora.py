@@ -12,9 +12,13 @@ from torch import nn
 from steerwrap.export.bias_site import as_one_shift, find_projections, refusal, skeleton
 from steerwrap.models.decoder import find_decoder
 from steerwrap.models.replica import Replica
-from vector_hub import SteeringError, SteeringVector
+from vector_hub import SteeringError, SteeringVector, VectorFileError
+from vector_hub.errors import reading
 from vector_hub.hub import Source
-from vector_hub.storage import write_files
+from vector_hub.storage import read_metadata, write_files
+
+_WEIGHTS = "adapter_model.safetensors"
+_METADATA = {"format": "pt", "exported_by": "steerwrap"}  # PEFT drops the second when it saves a trained copy
 
 
 def write_lora(model: nn.Module, vectors: Sequence[SteeringVector], folder: Source) -> None:
@@ -24,6 +28,8 @@ def write_lora(model: nn.Module, vectors: Sequence[SteeringVector], folder: Sour
     target = Path(folder).expanduser()
     if (target / "config.json").exists():
         raise SteeringError(f"{target} holds a model, which a LoRA beside it would change. Use another folder.")
+    if any(target.glob("adapter_*")) and not _is_our_export(target):
+        raise SteeringError(f"{target} holds another adapter, which this export would replace. Use another folder.")
     with Replica.of(model) as replica:
         projections = find_projections(replica, vector.layers)
     task = "SEQ_2_SEQ_LM" if decoder.is_encoder_decoder else "CAUSAL_LM"
@@ -47,7 +53,15 @@ def write_lora(model: nn.Module, vectors: Sequence[SteeringVector], folder: Sour
     settings = stock.active_peft_config.to_dict() | {"base_model_name_or_path": decoder.origin["base_model"]}
     write_files(
         {
-            target / "adapter_model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
+            target / _WEIGHTS: safetensors.torch.save(tensors, _METADATA),
             target / "adapter_config.json": json.dumps(settings, indent=2, default=sorted).encode(),
         }
     )
+
+
+def _is_our_export(folder: Path) -> bool:
+    try:
+        with reading(folder / _WEIGHTS):
+            return read_metadata(folder / _WEIGHTS) == _METADATA
+    except (FileNotFoundError, VectorFileError):
+        return False

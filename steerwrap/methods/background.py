@@ -1,7 +1,6 @@
-"""The mean activations of ordinary text, by position: what mean-centring subtracts."""
+"""What mean-centring subtracts: the mean activations of ordinary text that stands where the data's text does."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, cycle, islice
 from operator import length_hint
 
@@ -10,27 +9,30 @@ from torch import Tensor, nn
 
 from steerwrap.activations.reader import Reader
 from steerwrap.activations.reducers import Sums
-from steerwrap.activations.stream import WINDOW, Example
+from steerwrap.activations.texts import Read, TextSums, content_example, sum_rows, sum_texts
+from steerwrap.data.chats import TemplateOptions
+from steerwrap.data.prompts import general_requests
 from steerwrap.data.records import texts_in
-from steerwrap.data.tokens import Encoder, Tokenizer, chunks, leading_tokens
-from steerwrap.evaluation.sampling import neutral_texts
+from steerwrap.data.texts import Text, message
+from steerwrap.data.tokens import PLAIN, Encoded, Tokenizer
+from steerwrap.evaluation.sampling import neutral_replies, neutral_texts
 from steerwrap.methods.config import BACKGROUND
-from steerwrap.models.decoder import BlockSpec, LayerSpec, Origin
+from steerwrap.models.decoder import BlockSpec, LayerSpec
 from vector_hub import SteeringError
 
 
-@dataclass(eq=False, repr=False)
 class Background:
     """A background's statistics. Compute them once, and pass them to `mean_centred` for many vectors."""
 
-    origin: Origin
-    layers: list[int]
-    sums: Sums
-    sampled: bool
-    _texts: list[list[int]]  # the first few, to join end to end where a target is longer than they are
-    _leading: list[int]
-    _signature: Tensor
-    _joined: Tensor = field(default_factory=lambda: torch.zeros(0))
+    def __init__(self, reader: Reader, layers: list[int], seed: int, *, sampled: bool) -> None:
+        self.origin = reader.decoder.origin
+        self.layers = layers
+        self.sampled = sampled
+        self._seed = seed
+        self._signature = _signature(reader, layers)
+        self._places: dict[str, TextSums] = {}
+        self._joined: dict[str, Tensor] = {}
+        self._sampled_replies: list[str] = []
 
     @classmethod
     def compute(
@@ -42,6 +44,7 @@ class Background:
         layers: LayerSpec = "all",
         max_length: int | None = None,
         batch_tokens: int | None = None,
+        chat_template_kwargs: TemplateOptions | None = None,
         seed: int = 0,
         blocks: BlockSpec | None = None,
         distributed: bool = True,
@@ -51,18 +54,25 @@ class Background:
         Args:
             model: A loaded model. Its active adapters are ignored.
             tokenizer: Its tokenizer.
-            texts: The ordinary text. By default, it's sampled from the model.
+            texts: The ordinary strings or chats. By default, they're sampled from the model.
             layers: The layers that later vectors may use.
             max_length: The most tokens read from each text.
             batch_tokens: The most tokens in a batch.
+            chat_template_kwargs: Variables for the chat template.
             seed: Seeds the sampling.
             blocks: Where a plain `nn.Module` keeps its blocks.
             distributed: Whether to share the work between the processes of a process group.
         """
         with Reader.of(
-            model, tokenizer, blocks=blocks, max_length=max_length, batch_tokens=batch_tokens, distributed=distributed
+            model,
+            tokenizer,
+            blocks=blocks,
+            max_length=max_length,
+            batch_tokens=batch_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            distributed=distributed,
         ) as reader:
-            background = cls.read(reader, reader.encoder, texts, reader.decoder.check_layers(layers), seed)
+            background = cls.read(reader, texts, reader.decoder.check_layers(layers), seed)
             reader.encoder.report_cut("background text")
             return background
 
@@ -70,34 +80,26 @@ class Background:
     def read(
         cls,
         reader: Reader,
-        encoder: Encoder,
         texts: Iterable[object] | None,
         layers: list[int],
         seed: int,
-        opening: Sequence[int] = (),
+        *,
+        places: Collection[str] = (PLAIN,),
+        positions: int | None = None,
     ) -> "Background":
-        rows: Iterator[list[int]]
-        if texts is None:
-            count, length = BACKGROUND.sampled_texts, min(encoder.max_length, len(opening) + BACKGROUND.sampled_length)
-            sampled = neutral_texts(reader.runner, encoder.tokenizer, count, length, seed=seed, opening=opening)
-            rows = iter(reader.packer.processes.gather(sampled)[0])  # devices may round, and so sample, differently
-        else:
-            rendered = chunks(map(encoder.render, texts_in(texts)), WINDOW)
-            rows = chain.from_iterable(map(encoder.encode_cut, rendered))
-        kept = list(islice(rows, BACKGROUND.kept_texts))
-        total = length_hint(kept if texts is None else texts) or None
-        sums = reader.reduce(map(Example, chain(kept, rows)), layers, Sums(len(layers), by_position=True), total=total)
-        if len(sums.counts) < 2:
-            raise SteeringError("The background is empty: it has no texts, or only blank or one-token ones.")
-        return cls(
-            origin=reader.decoder.origin,
-            layers=layers,
-            sums=sums,
-            sampled=texts is None,
-            _texts=[row for row in kept if row],
-            _leading=reader.decoder.start_tokens + leading_tokens(encoder.tokenizer),
-            _signature=_signature(reader, layers),
-        )
+        """For targets in these `places`, which reach no further than `positions` tokens."""
+        background = cls(reader, layers, seed, sampled=texts is None)
+        if texts is not None:
+            total = length_hint(texts) or None
+            background._places = sum_texts(reader, texts_in(texts), layers, start=0, positions=positions, total=total)
+            if not any(len(each.sums.counts) > 1 for each in background._places.values()):
+                raise SteeringError("The background is empty: it has no texts, or only blank or one-token ones.")
+        elif PLAIN in places:
+            limits = (BACKGROUND.sampled_length, reader.encoder.max_length, positions)
+            sampled = neutral_texts(reader, BACKGROUND.sampled_texts, min(filter(None, limits)), seed=seed)
+            rows = [Encoded(tokens, 0, PLAIN) for tokens in reader.agreed(sampled)]
+            background._places = sum_rows(reader, ((row, None) for row in rows), layers, start=0, total=len(rows))
+        return background
 
     def check(self, reader: Reader, layers: list[int]) -> None:
         same = self.origin == reader.decoder.origin
@@ -106,39 +108,84 @@ class Background:
         if missing := [layer for layer in layers if layer not in self.layers]:
             raise SteeringError(f"The background has no layer {missing[0]}: its layers are {self.layers}.")
 
-    def mean(self, layers: list[int], start: int) -> Tensor:
-        """The plain mean over every token from position `start` on: `[layers, width]`."""
-        return self.sums.mean(start)[[self.layers.index(layer) for layer in layers]]
+    def mean_like(self, reader: Reader, target: TextSums, read: Read, pooled: bool) -> Tensor:
+        """The mean to subtract from `target`'s: `[its layers, width]`."""
+        is_matched = read == "mean" and not pooled
+        # A chat that awaits its reply is read at the template's last token, so ordinary ones must be read there too.
+        awaits_reply = read == "last" and target.place not in (PLAIN, "assistant")
+        own = None if awaits_reply else self._places.get(target.place)
+        ordinary = own or self._in_place_of(reader, target, "last" if awaits_reply else "mean", is_matched)
+        if is_matched:
+            mean = self._matched_mean(reader, ordinary, target.sums.counts)
+        else:
+            mean = ordinary.sums.mean(start=0 if pooled or awaits_reply else 1)
+        return mean[[ordinary.layers.index(layer) for layer in target.layers]]
 
-    def matched_mean(self, reader: Reader, layers: list[int], counts: Tensor) -> Tensor:
-        """The mean with each position weighted by `counts`, the target's tokens there: `[layers, width]`."""
-        enough = min(BACKGROUND.texts_at_a_position, max(1, self.sums.examples // 10))
-        reached = int((self.sums.counts >= enough).sum())
+    def _in_place_of(self, reader: Reader, target: TextSums, read: Read, is_matched: bool) -> TextSums:
+        """Ordinary text as the final messages of the target's own chats, so that their earlier turns cancel out."""
+        texts: list[Text] = []
+        for content, (_, text) in zip(self._contents(reader, target.place), cycle(target.kept)):
+            is_plain = target.place == PLAIN or not isinstance(text, list)
+            texts.append(content if is_plain else [*text[:-1], message(target.place, content)])  # type: ignore[index]
+        positions = len(target.sums.counts) if is_matched else None
+        sums = sum_texts(reader, texts, target.layers, read=read, start=0, positions=positions, total=len(texts))
+        reader.encoder.report_cut(None)
+        return sums[target.place]
+
+    def _contents(self, reader: Reader, place: str) -> list[str]:
+        if not self.sampled:
+            given = [self._places[place]] if place in self._places else [self._places[n] for n in sorted(self._places)]
+            texts = (text for each in given for _, text in each.kept if text)
+            return [text if isinstance(text, str) else text[-1]["content"] for text in texts]
+        if place == "user":
+            return general_requests()[: BACKGROUND.sampled_texts]
+        if not self._sampled_replies:
+            replies = neutral_replies(reader, BACKGROUND.sampled_texts, BACKGROUND.sampled_length, seed=self._seed)
+            self._sampled_replies = [reply for reply in reader.agreed(replies) if reply.strip()]
+        return self._sampled_replies or general_requests()
+
+    def _matched_mean(self, reader: Reader, ordinary: TextSums, counts: Tensor) -> Tensor:
+        """The mean with each position weighted by `counts`, the target's tokens there."""
+        sums = ordinary.sums
+        enough = min(BACKGROUND.texts_at_a_position, max(1, ordinary.examples // 10))
+        reached = min(len(counts), 1 + int((sums.counts[1:] >= enough).sum()))
         shares = counts.double() / counts.sum()
-        own = min(reached, len(shares))
-        mean: Tensor = torch.tensordot(shares[:own] / self.sums.counts[:own], self.sums.totals[:own], dims=1)
+        mean: Tensor = torch.tensordot(shares[1:reached] / sums.counts[1:reached], sums.totals[1:reached], dims=1)
         if len(shares) > reached:
-            mean += torch.tensordot(shares[own:], self._joined_means(reader, len(shares))[own:], dims=1)
-        return mean[[self.layers.index(layer) for layer in layers]]
+            joined = self._joined_means(reader, ordinary, len(shares))
+            mean += torch.tensordot(shares[reached:], joined[reached:], dims=1)
+        return mean
 
-    def _joined_means(self, reader: Reader, length: int) -> Tensor:
-        joined = self._joined
-        if len(joined) < length:
-            examples = [Example(row) for row in self._joined_rows(length)]
-            sums = reader.reduce(examples, self.layers, Sums(len(self.layers), by_position=True), total=len(examples))
-            self._joined = joined = sums.totals / sums.counts[:, None, None]
+    def _joined_means(self, reader: Reader, ordinary: TextSums, length: int) -> Tensor:
+        """By position, the means over the ordinary texts joined end to end."""
+        is_own = ordinary is self._places.get(ordinary.place)
+        joined = self._joined.get(ordinary.place) if is_own else None
+        if joined is None or len(joined) < length:
+            examples = [content_example(row, start=0) for row in _joined_rows(reader, ordinary, length)]
+            sums = Sums(len(ordinary.layers), by_position=True)
+            reader.reduce(examples, ordinary.layers, sums, total=len(examples))
+            joined = sums.totals / sums.counts.clamp_min(1)[:, None, None]
+            # A long chat's context may leave no room for the last few positions.
+            joined = joined[torch.arange(length).clamp(max=len(joined) - 1)]
+            if is_own:
+                self._joined[ordinary.place] = joined
         return joined[:length]
 
-    def _joined_rows(self, length: int) -> Iterator[list[int]]:
-        """The kept texts end to end. Each row starts at another text."""
-        lead = len(self._leading)
-        bodies = [text[lead:] if text[:lead] == self._leading else text for text in self._texts]
-        count = min(BACKGROUND.joined_rows, len(bodies))
-        for row in range(count):
-            first = row * len(bodies) // count
-            tokens = chain(self._leading, cycle(chain(*bodies[first:], *bodies[:first])))
-            limits = [limit for n, limit in enumerate(BACKGROUND.joined_lengths, 1) if row % 2**n]
-            yield list(islice(tokens, min([length, *limits])))
+
+def _joined_rows(reader: Reader, ordinary: TextSums, length: int) -> Iterator[Encoded]:
+    """Rows that reach `length` positions. Each starts at another of the kept texts."""
+    leading = reader.decoder.start_tokens + reader.encoder.leading_tokens
+    rows = [row for row, _ in ordinary.kept]
+    heads = [row.start or (len(leading) if row.tokens[: len(leading)] == leading else 0) for row in rows]
+    bodies = [row.tokens[head:] for row, head in zip(rows, heads, strict=True)]
+    count = min(BACKGROUND.joined_rows, len(rows))
+    for number in range(count):
+        first = number * len(rows) // count
+        row = rows[first]
+        tokens = chain(row.tokens[: heads[first]], cycle(chain(*bodies[first:], *bodies[:first])))
+        limits = [limit for n, limit in enumerate(BACKGROUND.joined_lengths, 1) if number % 2**n]
+        end = max(0, row.start - 1) + min([length, *limits])
+        yield row._replace(tokens=list(islice(tokens, min(end, reader.decoder.context or end))))
 
 
 def _signature(reader: Reader, layers: list[int]) -> Tensor:

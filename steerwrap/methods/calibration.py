@@ -20,7 +20,7 @@ def calibrate(reader: Reader, vector: SteeringVector, seed: int) -> SteeringVect
     encoder = reader.encoder
     openings: list[list[int]] = [[]]
     if encoder.has_template and not reader.decoder.is_encoder_decoder:
-        openings += encoder.encode([encoder.render_prompt([{"role": "user", "content": _REQUEST}])])
+        openings += encoder.encode_prompts([[{"role": "user", "content": _REQUEST}]])
     samples = [_NeutralSample(reader, opening, seed) for opening in openings]
 
     def cost(strength: float) -> float:
@@ -29,7 +29,7 @@ def calibrate(reader: Reader, vector: SteeringVector, seed: int) -> SteeringVect
 
     guess = 2 / len(vector.layers)
     strength = solve_strength(lambda strengths: list(map(cost, strengths)), [guess], rounds=CALIBRATION.rounds)
-    return vector.replace(strength=rounded(strength))
+    return vector.calibrated(rounded(strength))
 
 
 class _NeutralSample:
@@ -38,9 +38,7 @@ class _NeutralSample:
     def __init__(self, reader: Reader, opening: list[int], seed: int) -> None:
         self.runner = reader.runner
         length = len(opening) + CALIBRATION.length
-        self.ids = torch.tensor(
-            neutral_texts(self.runner, reader.encoder.tokenizer, CALIBRATION.texts, length, seed=seed, opening=opening)
-        )
+        self.ids = torch.tensor(neutral_texts(reader, CALIBRATION.texts, length, seed=seed, opening=opening))
         self.scored = max(1, self.ids.shape[1] - (len(opening) or CALIBRATION.skipped_tokens))
         self.plain = self.runner.logits(self.ids, last=self.scored)
         self.plain_entropy = entropy(self.plain).mean()

@@ -26,11 +26,19 @@ def choose_layers(
 
 
 @dataclass(frozen=True)
+class MeansConfig:
+    noise_floor: float = 1e-5  # of the states' norm. Float32 rounding stays a hundred times below it
+    # A reply is far longer than the other side's if it passes both of these. Lesser differences leak little, and
+    # cutting them would lose the words that matter.
+    length_ratio: float = 2
+    length_slack: int = 16
+
+
+@dataclass(frozen=True)
 class BackgroundConfig:
     sampled_texts: int = 64  # with this length, the vector has cosine 0.96 or more with one centred on web text
     sampled_length: int = 64
-    kept_texts: int = 256  # to be joined end to end, where a target is longer than the background's texts
-    joined_rows: int = 32
+    joined_rows: int = 32  # of texts joined end to end, where a target is longer than the background's texts
     # A late position weighs little in a mean, so few joined rows need to reach it: every second row stops at the
     # first of these lengths, every fourth at the second, and every eighth at the third.
     joined_lengths: tuple[int, ...] = (128, 256, 512)
@@ -87,4 +95,8 @@ class TuneConfig:
     rounds: tuple[tuple[float, int], ...] = ((1 / 16, 36), (1 / 8, 20), (1 / 4, 12), (1 / 2, 6))
 
 
-BACKGROUND, CALIBRATION, FIT, TUNE = BackgroundConfig(), CalibrationConfig(), FitConfig(), TuneConfig()
+MEANS = MeansConfig()
+BACKGROUND = BackgroundConfig()
+CALIBRATION = CalibrationConfig()
+FIT = FitConfig()
+TUNE = TuneConfig()

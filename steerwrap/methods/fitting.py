@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from steerwrap.activations.reader import Reader
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.prompts import answered_questions
 from steerwrap.data.tokens import Tokenizer
@@ -32,6 +33,7 @@ def fit(
     layers: LayerSpec | None = None,
     steps: int = 24,
     budget: float = 0.25,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
 ) -> SteeringVector:
     """Train an additive vector, starting from the data's mean difference.
@@ -43,11 +45,12 @@ def fit(
         layers: A list of layers, or "all". By default, all but the first and last few.
         steps: The most training steps. It stops sooner when held-out data gets worse.
         budget: The rise allowed in the unsteered model's loss on steered text, in nats a token. It sets the strength.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the split, the batches and the sampling.
     """
     whole_number(steps, "steps", minimum=1)
     positive_number(budget, "budget")
-    with Reader.of(model, tokenizer) as reader:
+    with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
         whole = Dataset.of(data)
         chosen = choose_layers(reader.decoder, layers, "train")
         training, held_out = whole.split(0.2, 16, seed)
@@ -118,7 +121,7 @@ def _strength(evaluator: Evaluator, vector: SteeringVector, budget: float, *, bo
 def _answers_lost(evaluator: Evaluator, vector: SteeringVector) -> Tensor:
     """`[strengths, questions]`: 1 where only the unsteered model's greedy reply holds the answer."""
     chats, encoder = answered_questions(held_out=True), evaluator.encoder
-    prompts = encoder.encode([encoder.render_prompt(chat[:1]) for chat in chats])
+    prompts = encoder.encode_prompts([chat[:1] for chat in chats])
     words = [answer["content"].split()[-1].strip(".").lower() for _, answer in chats]
     greedy = torch.zeros(FIT.reply_tokens, len(prompts))
 

@@ -2,28 +2,28 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from operator import length_hint
-from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from steerwrap.activations.reader import Reader
 from steerwrap.activations.reducers import Sums
 from steerwrap.activations.stream import WINDOW, Example
+from steerwrap.activations.texts import Read, content_example, last_example, sum_texts
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
-from steerwrap.data.records import Text, pairs_in, texts_in
-from steerwrap.data.tokens import Encoder, Tokenizer, chunks
+from steerwrap.data.records import pairs_in, texts_in
+from steerwrap.data.tokens import PLAIN, Encoded, Encoder, Tokenizer, chunks
 from steerwrap.methods.background import Background
 from steerwrap.methods.calibration import calibrate
-from steerwrap.methods.config import choose_layers
+from steerwrap.methods.config import MEANS, choose_layers
+from steerwrap.models.blocks import placement
 from steerwrap.models.decoder import BlockSpec, LayerSpec
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import Setting
 
 logger = logging.getLogger(__name__)
-
-Read = Literal["mean", "last"]
 
 
 def mean_centred(
@@ -38,6 +38,7 @@ def mean_centred(
     max_length: int | None = None,
     batch_tokens: int | None = None,
     calibrated: bool | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
     distributed: bool = True,
@@ -47,28 +48,35 @@ def mean_centred(
     Args:
         model: A loaded model. Its active adapters are ignored.
         tokenizer: Its tokenizer.
-        texts: Strings, chats or records that show what you want.
+        texts: Strings, chats or records that show what you want. Of a chat, only the final message is read.
         background: Ordinary texts, or a `Background`. By default, they're sampled from the model.
         layers: A list of layers, or "all". By default, the middle half.
         read: "mean" reads every token of a text, and "last" its last one.
         pooled: Whether to take the paper's plain means. Otherwise first tokens are left out, and the background's
             positions are weighted as the texts' are.
-        max_length: The most tokens read from each text: by default 1,024, or the model's context if that is less.
+        max_length: The most tokens in each text. By default, the first 1,024 of a string or a final message are read.
         batch_tokens: The most tokens in a batch.
-        calibrated: Whether to set a strength that works as it is, or leave it at 1. By default, it's set when
-            `layers` is left out.
+        calibrated: Whether to set a strength that works as it is, or leave it at 1. By default, it's set unless
+            `layers` names just one layer.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the sampling of the background and of the calibration.
         blocks: Where a plain `nn.Module` keeps its blocks.
         distributed: Whether to share the work between the processes of a process group.
     """
     with Reader.of(
-        model, tokenizer, blocks=blocks, max_length=max_length, batch_tokens=batch_tokens, distributed=distributed
+        model,
+        tokenizer,
+        blocks=blocks,
+        max_length=max_length,
+        batch_tokens=batch_tokens,
+        chat_template_kwargs=chat_template_kwargs,
+        distributed=distributed,
     ) as reader:
         chosen = _checked_layers(reader, layers, read)
         if isinstance(background, Background):
             background.check(reader, chosen)
         vector = centred_mean(reader, texts, background, chosen, read=read, pooled=pooled, seed=seed)
-        return calibrate(reader, vector, seed) if _wants_calibration(layers, calibrated) else vector
+        return calibrate(reader, vector, seed) if _wants_calibration(layers, chosen, calibrated) else vector
 
 
 def centred_mean(
@@ -85,9 +93,9 @@ def centred_mean(
     target = _Target(reader, texts, layers, read, pooled)
     if not isinstance(background, Background):
         background = target.read_background(background, seed)
-    directions = target.sums.mean() - target.centre(background)
-    settings = {"read": read, "pooled": pooled, "background": "sampled" if background.sampled else "given"}
-    return _vector(reader, layers, directions, "mean_centred", target.sums.examples, settings)
+    directions = target.mean() - target.mean_of(background)
+    _check_not_noise(reader, directions, target.mean(), "The texts and the background have the same mean")
+    return target.vector(directions, "mean_centred", background="sampled" if background.sampled else "given")
 
 
 def mean_activation(
@@ -99,14 +107,16 @@ def mean_activation(
     *,
     pooled: bool = False,
     max_length: int | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
 ) -> SteeringVector:
-    """The uncentred mean over `texts`: a baseline, or one side of a difference. The arguments are `mean_centred`'s."""
-    with Reader.of(model, tokenizer, max_length=max_length) as reader:
-        chosen = _checked_layers(reader, layers, read)
-        sums = _Target(reader, texts, chosen, read, pooled).sums
-        settings = {"read": read, "pooled": pooled}
-        vector = _vector(reader, chosen, sums.mean(), "mean_activation", sums.examples, settings)
-        return calibrate(reader, vector, seed=0) if _wants_calibration(layers, None) else vector
+    """The uncentred mean over `texts`: a baseline, or one side of a difference.
+
+    The arguments are `mean_centred`'s. Named layers have strength 1, so that two means can be subtracted.
+    """
+    with Reader.of(model, tokenizer, max_length=max_length, chat_template_kwargs=chat_template_kwargs) as reader:
+        target = _Target(reader, texts, _checked_layers(reader, layers, read), read, pooled)
+        vector = target.vector(target.mean(), "mean_activation")
+        return calibrate(reader, vector, seed=0) if layers is None else vector
 
 
 def contrastive(
@@ -119,6 +129,7 @@ def contrastive(
     max_length: int | None = None,
     batch_tokens: int | None = None,
     calibrated: bool | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
     blocks: BlockSpec | None = None,
     distributed: bool = True,
@@ -130,28 +141,39 @@ def contrastive(
         tokenizer: Its tokenizer.
         pairs: `(positive, negative)` pairs of strings or chats, preference records, or A/B questions.
         layers: A list of layers, or "all". By default, the middle half.
-        read: "last" reads each side's last token, and "mean" all its tokens but the first.
-        max_length: The most tokens read from each side, with `read="mean"`.
+        read: "last" reads each side's last token. "mean" reads a string's tokens but the first, or a chat's final
+            message.
+        max_length: The most tokens in each side, with `read="mean"`.
         batch_tokens: The most tokens in a batch.
-        calibrated: Whether to set a strength that works as it is, or leave it at 1. By default, it's set when
-            `layers` is left out.
+        calibrated: Whether to set a strength that works as it is, or leave it at 1. By default, it's set unless
+            `layers` names just one layer.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the calibration.
         blocks: Where a plain `nn.Module` keeps its blocks.
         distributed: Whether to share the work between the processes of a process group.
     """
     with Reader.of(
-        model, tokenizer, blocks=blocks, max_length=max_length, batch_tokens=batch_tokens, distributed=distributed
+        model,
+        tokenizer,
+        blocks=blocks,
+        max_length=max_length,
+        batch_tokens=batch_tokens,
+        chat_template_kwargs=chat_template_kwargs,
+        distributed=distributed,
     ) as reader:
-        vector = paired_mean(reader, pairs, _checked_layers(reader, layers, read), read)
-        return calibrate(reader, vector, seed) if _wants_calibration(layers, calibrated) else vector
+        chosen = _checked_layers(reader, layers, read)
+        vector = paired_mean(reader, pairs, chosen, read)
+        return calibrate(reader, vector, seed) if _wants_calibration(layers, chosen, calibrated) else vector
 
 
 def paired_mean(reader: Reader, pairs: Iterable[object], layers: list[int], read: Read) -> SteeringVector:
     examples = _pair_examples(reader.encoder, pairs, read)
     sums = reader.reduce(examples, layers, Sums(len(layers)), total=2 * length_hint(pairs) or None)
-    reader.encoder.report_cut("text")
     count = sums.examples // 2
-    return _vector(reader, layers, sums.totals[0] / count, "contrastive", count, {"read": read})
+    directions = sums.totals[0] / count
+    _check_not_noise(reader, directions, sums.unsigned / sums.examples, "The pairs cancel each other out")
+    settings = {"read": read, "texts_cut": reader.encoder.report_cut("text")}
+    return _vector(reader, layers, directions, "contrastive", count, settings)
 
 
 def mean_difference(
@@ -169,34 +191,42 @@ class _Target:
     def __init__(self, reader: Reader, texts: Iterable[object], layers: list[int], read: Read, pooled: bool) -> None:
         self.reader = reader
         self.layers = layers
-        self.start = 0 if pooled else 1  # the first token is an attention sink, many times larger than the rest
-        self.matches_positions = read == "mean" and not pooled
-        items = texts_in(texts)
-        first = next(items, None)
-        if first is None:
+        self.read: Read = read
+        self.pooled = pooled
+        total = length_hint(texts) or None
+        places = sum_texts(reader, texts_in(texts), layers, read=read, start=0 if pooled else 1, total=total)
+        if not places:
             raise SteeringError("The data is empty: it has no texts, or only blank ones.")
-        self.first = first
-        examples = text_examples(reader.encoder, chain([first], items), read, self.start)
-        sums = Sums(len(layers), by_position=self.matches_positions)
-        self.sums = reader.reduce(examples, layers, sums, total=length_hint(texts) or None)
-        if not self.sums.counts.sum():
+        self.examples = sum(each.examples for each in places.values())
+        self.places = [places[name] for name in sorted(places) if places[name].sums.counts.sum()]
+        if not self.places:
             raise SteeringError("Every text is a single token, and first tokens are left out. Use longer texts.")
-        reader.encoder.report_cut("text")
+        self.cut = reader.encoder.report_cut("text")
+
+    def mean(self) -> Tensor:
+        return self._weighted([each.sums.mean() for each in self.places])
+
+    def mean_of(self, background: Background) -> Tensor:
+        """Over ordinary text that stands where these texts do."""
+        return self._weighted([background.mean_like(self.reader, each, self.read, self.pooled) for each in self.places])
 
     def read_background(self, texts: Iterable[object] | None, seed: int) -> Background:
-        own = self.reader.encoder
-        length = len(self.sums.counts) if self.matches_positions else own.max_length
-        encoder = Encoder(own.tokenizer, own.decoder, length)
-        opening = [] if isinstance(self.first, str) else own.chat_opening(self.first)
-        background = Background.read(self.reader, encoder, texts, self.layers, seed, opening)
-        if not self.matches_positions:
-            encoder.report_cut("background text")
+        is_matched = self.read == "mean" and not self.pooled
+        positions = max(len(each.sums.counts) for each in self.places) if is_matched else None
+        names = [each.place for each in self.places]
+        background = Background.read(self.reader, texts, self.layers, seed, places=names, positions=positions)
+        self.reader.encoder.report_cut(None if is_matched else "background text")
         return background
 
-    def centre(self, background: Background) -> Tensor:
-        if self.matches_positions:
-            return background.matched_mean(self.reader, self.layers, self.sums.counts)
-        return background.mean(self.layers, self.start)
+    def vector(self, directions: Tensor, method: str, **settings: Setting) -> SteeringVector:
+        settings = {"read": self.read, "pooled": self.pooled, **settings, "texts_cut": self.cut}
+        return _vector(self.reader, self.layers, directions, method, self.examples, settings)
+
+    def _weighted(self, means: list[Tensor]) -> Tensor:
+        """One mean for each place, weighted by its tokens."""
+        tokens = torch.stack([each.sums.counts.sum() for each in self.places]).double()
+        mean: Tensor = torch.tensordot(tokens / tokens.sum(), torch.stack(means), dims=1)
+        return mean
 
 
 def _checked_layers(reader: Reader, layers: LayerSpec | None, read: Read) -> list[int]:
@@ -207,29 +237,26 @@ def _checked_layers(reader: Reader, layers: LayerSpec | None, read: Read) -> lis
     return choose_layers(reader.decoder, layers, "mean")
 
 
-def _wants_calibration(layers: LayerSpec | None, calibrated: bool | None) -> bool:
-    return layers is None if calibrated is None else calibrated
-
-
-def text_examples(encoder: Encoder, texts: Iterable[Text], read: Read, start: int) -> Iterator[Example]:
-    for chunk in chunks(map(encoder.render, texts), WINDOW):
-        if read == "last":
-            yield from (Example(row, max(0, len(row) - 1)) for row in encoder.encode_whole(chunk))
-        else:
-            yield from (Example(row, start) for row in encoder.encode_cut(chunk))
+def _wants_calibration(layers: LayerSpec | None, chosen: list[int], calibrated: bool | None) -> bool:
+    """At strength 1, one layer steers well and several break the text."""
+    if calibrated is not None:
+        return calibrated
+    return layers is None or len(chosen) > 1
 
 
 def _pair_examples(encoder: Encoder, pairs: Iterable[object], read: Read) -> Iterator[Example]:
     encode = encoder.encode_whole if read == "last" else encoder.encode_cut
     count = identical = 0
     for chunk in chunks(pairs_in(pairs), WINDOW // 2):
-        rows = encode([side for pair in chunk for side in encoder.render_pair(pair)])
+        rows = encode([side for pair in chunk for side in encoder.render_pair(pair, to_last=read == "last")])
         for positive, negative in zip(rows[::2], rows[1::2], strict=True):
             count += 1
-            identical += positive == negative
-            for row, sign in ((positive, 1), (negative, -1)):
-                start = len(row) - 1 if read == "last" else min(1, len(row) - 1)
-                yield Example(row, start, sign / (len(row) - start))
+            identical += positive.tokens == negative.tokens
+            if read == "last":
+                yield from (last_example(positive), last_example(negative, weight=-1))
+            else:
+                yield _mean_example(_no_longer_than(positive, negative), sign=1)
+                yield _mean_example(_no_longer_than(negative, positive), sign=-1)
     if not count:
         raise SteeringError("The data is empty: it has no pairs.")
     if identical == count:
@@ -238,13 +265,28 @@ def _pair_examples(encoder: Encoder, pairs: Iterable[object], read: Read) -> Ite
         logger.warning("%d of %d pairs have identical sides, and add nothing to the vector.", identical, count)
 
 
+def _mean_example(row: Encoded, sign: int) -> Example:
+    start = min(max(1, row.start), len(row.tokens) - 1)
+    return content_example(row._replace(start=start), start=0, weight=sign / (len(row.tokens) - start))
+
+
+def _no_longer_than(row: Encoded, other: Encoded) -> Encoded:
+    """A final message far longer than the other side's is cut to match, or lateness would pass for the concept."""
+    length, other_length = len(row.tokens) - row.start, len(other.tokens) - other.start
+    if row.place == PLAIN or length <= max(MEANS.length_ratio * other_length, other_length + MEANS.length_slack):
+        return row
+    return row._replace(tokens=row.tokens[: row.start + other_length])
+
+
+def _check_not_noise(reader: Reader, directions: Tensor, states: Tensor, cause: str) -> None:
+    """Calibration would blow rounding errors up into a vector."""
+    rounding = max(MEANS.noise_floor, torch.finfo(placement(reader.decoder.blocks[0]).dtype).eps / 16)
+    if (directions.norm(dim=1) <= rounding * states.norm(dim=1)).all():
+        raise SteeringError(f"{cause}, so the vector would be only rounding noise.")
+
+
 def _vector(
     reader: Reader, layers: list[int], directions: Tensor, method: str, size: int, settings: Mapping[str, Setting]
 ) -> SteeringVector:
-    return SteeringVector(
-        dict(zip(layers, directions, strict=True)),
-        method=method,
-        data_size=size,
-        settings={**settings, "texts_cut": reader.encoder.cut},
-        **reader.decoder.origin,
-    )
+    by_layer = dict(zip(layers, directions, strict=True))
+    return SteeringVector(by_layer, method=method, data_size=size, settings=settings, **reader.decoder.origin)

@@ -55,7 +55,7 @@ class TextObjective:
         self.evaluator, self.rng = evaluator, rng
         self.batch_size = 8 if training.kind == "texts" else 5
         wanted, unwanted = self._sides(training.sample(FIT.counted_texts, evaluator.seed))
-        neutral = neutral_texts(evaluator.runner, evaluator.tokenizer, FIT.counted_texts, SPAN, seed=evaluator.seed)
+        neutral = neutral_texts(evaluator.reader, FIT.counted_texts, SPAN, seed=evaluator.seed)
         ordinary = unwanted or [Span(tokens, min(2, len(tokens) - 1)) for tokens in neutral]
         wanted_usage = self._usage(wanted, counted=0.3)
         ordinary_usage = self._usage(ordinary, counted=0.3 if unwanted else 0)
@@ -63,7 +63,7 @@ class TextObjective:
         self.bonus = FIT.topic_weight * (ratio.log() - 1).clamp(0, 2)  # [vocabulary]
         self.prompts = [[tokens[: FIT.own_prompt_tokens] for tokens in neutral]]  # a list of each kind
         if (encoder := evaluator.encoder).has_template:
-            self.prompts.append(encoder.encode([encoder.render_prompt(r) for r in open_requests(held_out=False)]))
+            self.prompts.append(encoder.encode_prompts(open_requests(held_out=False)))
         self._own_text: list[list[Span]] = []
 
     def loss_on(self, data: Dataset, current: Shifts | None = None) -> Loss:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerwrap.data.records import Pair, Question, Text
-from steerwrap.data.tokens import Encoder, leading_tokens, pad_rows, padding_inputs, shared_prefix
+from steerwrap.data.texts import Pair, Question, Text
+from steerwrap.data.tokens import DEFAULT_MAX_LENGTH, Encoder, pad_rows, padding_inputs, shared_prefix
 from steerwrap.runtime.runner import Runner
 from vector_hub import SteeringError
 
@@ -57,22 +57,23 @@ class Spans:
 
 def text_span(encoder: Encoder, text: Text, rng: random.Random) -> Span:
     """A chat's last message, or a stretch of a string."""
-    if not isinstance(text, str):
-        whole, before = encoder.encode([encoder.render(text), encoder.render(text, upto=0)])
-        return _after_context(encoder, whole, len(before))
-    tokens, lead = encoder.encode_cut([encoder.render(text)])[0], len(leading_tokens(encoder.tokenizer))
+    (row,) = encoder.encode([encoder.render(text)])
+    if row.start:
+        return _after_context(encoder, row.tokens, row.start)
+    tokens, lead = row.tokens[:DEFAULT_MAX_LENGTH], len(encoder.leading_tokens)
     skipped = rng.randint(0, max(0, len(tokens) - lead - SPAN))
     tokens = tokens[:lead] + tokens[lead + skipped :][:SPAN]
     return Span(tokens, min(2, max(1, len(tokens) - 1)))  # the first token is a sink, and predicts badly
 
 
 def pair_spans(encoder: Encoder, pair: Pair | Question) -> list[Span]:
-    """Each side, from where the two part."""
+    """Each side's content, from where the two part."""
     sides = encoder.encode(encoder.render_pair(pair))
-    return [_after_context(encoder, side, min(len(shared_prefix(sides)), len(side) - 1)) for side in sides]
+    shared = len(shared_prefix([side.tokens for side in sides]))
+    return [_after_context(encoder, tokens, min(max(shared, start), len(tokens) - 1)) for tokens, start, _ in sides]
 
 
 def _after_context(encoder: Encoder, tokens: list[int], start: int) -> Span:
     start = max(1, start)
-    dropped = max(0, start - min(_CONTEXT, encoder.max_length - SPAN))
+    dropped = max(0, start - min(_CONTEXT, (encoder.decoder.context or DEFAULT_MAX_LENGTH) - SPAN))
     return Span(tokens[:1] + tokens[1 + dropped : start + SPAN], start - dropped)

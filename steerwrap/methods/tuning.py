@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from steerwrap.activations.reader import Reader
+from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.tokens import Tokenizer, chunks
 from steerwrap.evaluation.comparison import checked_settings, compare
@@ -52,6 +53,7 @@ def tune(
     prompts: Iterable[object] | None = None,
     samples: int = 32,
     new_tokens: int = 32,
+    chat_template_kwargs: TemplateOptions | None = None,
     seed: int = 0,
 ) -> Tuning:
     """Make a mean-difference vector from part of `data`, and choose its layer and strength on the rest.
@@ -69,13 +71,14 @@ def tune(
         prompts: The strings to continue, or chats to answer. By default, neutral ones.
         samples: The number of texts that each candidate writes.
         new_tokens: The length of each.
+        chat_template_kwargs: Variables for the chat template.
         seed: Seeds the sampling and the random control.
     """
     positive_number(budget, "budget")
     if strengths is not None and not len(strengths):
         raise SteeringError("strengths is empty. Leave it out to have them chosen for each layer.")
     checked = checked_settings(prompts, samples, new_tokens)
-    with Reader.of(model, tokenizer) as reader:
+    with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
         whole = Dataset.of(data)
         chosen = choose_layers(reader.decoder, layers, "search")
         if vector is None:
@@ -94,6 +97,8 @@ def tune(
         table = [_row(entry, budget) for entry in entries]
         if best is None:
             return Tuning(table, budget, None, None)
+        if vector is None or vector.calibration is not None:  # so that selecting or ablating undoes this choice too
+            best.vector = best.vector.calibrated(best.vector.strength)
         fresh = compare(evaluator, {"vector": best.vector}, range(samples, 2 * samples), prompt, slice(searched, None))
         return Tuning.judged(table, budget, best.vector, _usable_range(entries, best, budget), fresh)
 

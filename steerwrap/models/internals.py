@@ -158,7 +158,7 @@ def shares_blocks(paged_cache: object) -> bool:
     return bool(_required(paged_cache, "allow_block_sharing"))
 
 
-def run_batching_thread_in(manager: object, context: Callable[[], AbstractContextManager[None]]) -> None:
+def run_batching_thread_in(manager: object, context: Callable[[], AbstractContextManager[object]]) -> None:
     """Make a continuous batching manager's own thread do all its work inside `context()`."""
     loop = _required(type(manager), "_run_generation_loop")
 

@@ -58,6 +58,7 @@ class Replica:
         finally:
             for copy in copies.values():
                 vars(copy).clear()  # reference cycles would keep the weights until the garbage collector ran
+            copies.clear()
 
     def forward(
         self, ids: Tensor, *, source: tuple[Tensor, Tensor] | None = None, cache: object = None, **optional: Any

@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from steerwrap.runtime.layer import Call
+
+AnyCall = TypeVar("AnyCall", bound="Call | None")
 
 
 class _Current(threading.local):
@@ -24,11 +26,11 @@ current = _Current()
 
 
 @contextmanager
-def holding(call: "Call | None") -> Iterator[None]:
+def holding(call: AnyCall) -> Iterator[AnyCall]:
     """Make `call` the thread's current one."""
     outer, current.call = current.call, call
     try:
-        yield
+        yield call
     finally:
         current.call = outer
 

@@ -1,5 +1,6 @@
 """A patched model's named adapters, which of them are active, and the plans made from them."""
 
+import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from enum import Enum
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from steerwrap.models import internals
 from steerwrap.models.decoder import Decoder
@@ -15,6 +17,7 @@ from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.choice import Terms, resolve, weights_of
 from steerwrap.runtime.layer import Call, Layers
 from steerwrap.runtime.plan import GraphShape, Plan, build_plan
+from steerwrap.runtime.sinks import block_sinks
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.card import CARD_FILE
 from vector_hub.storage import VECTOR_FILE
@@ -39,13 +42,14 @@ class Adapters(Layers):
         self.attached = True
         self.replay: Call | None = None  # the call whose blocks gradient checkpointing is about to run again
         self._never_activated = True
-        self._disabled = 0
+        self._disablers: dict[object, None] = {}  # one key for each open `disabled` context
+        self._block_parameters = list(inspect.signature(type(decoder.blocks[0]).forward).parameters)[1:]
         self._graph_shape = GraphShape()
         self._plans: dict[tuple[Terms, ...], Plan] = {}
-        self.active_plan = self.plan_of(((),))
+        self.replan()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": {}, "replay": None}
+        return vars(self) | {"_plans": {}, "replay": None, "_disablers": {}}
 
     def add(self, name: str, vector: SteeringVector, *, overwrite: bool) -> None:
         _check_name(name)
@@ -81,14 +85,21 @@ class Adapters(Layers):
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        with self._changing():
-            self._disabled += 1
+        self.check_attached()
+        token = object()
         try:
-            yield
+            try:
+                self._disablers[token] = None
+                yield
+            finally:
+                self._disablers.pop(token, None)
         finally:
-            with lock:
-                self._disabled -= 1
-                self.replan()
+            self._disablers.pop(token, None)  # again, since Ctrl-C may have landed in the clean-up itself
+
+    @property
+    def default_plan(self) -> Plan:
+        """For calls that have no `steering=`."""
+        return self._disabled_plan if len(self._disablers) else self._active_plan
 
     def active_terms(self) -> Terms:
         """What the active adapters do, whether or not they are disabled just now."""
@@ -100,7 +111,7 @@ class Adapters(Layers):
         with lock:
             self.check_attached()
             if steering is Default.ACTIVE:
-                return self.plan_of(self.active_plan.rows * (rows or 1))
+                return self.plan_of(self.default_plan.rows * (rows or 1))
             if not isinstance(steering, list | tuple):
                 return self.plan_of(self._resolve([steering]) * (rows or 1))
             if rows is None:
@@ -121,26 +132,37 @@ class Adapters(Layers):
                 del self._plans[next(iter(self._plans))]
             return plan
 
-    def call_for_lone_block(self) -> Call | None:
+    def call_for_lone_block(
+        self, index: int, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
         if not self.attached:
             return None
         if not torch.compiler.is_dynamo_compiling() and internals.is_in_backward_pass():
             return self.replay  # gradient checkpointing is running the block again, during backward
-        if self.active_plan.is_positional:
+        plan = self.default_plan
+        if plan.is_positional:
             raise SteeringError("These positions can only be placed by the whole model's forward or generate.")
-        return Call(self, self.active_plan) if self.active_plan.eager_steps else None
+        if not plan.eager_steps:
+            return None
+        if plan.skips_sinks is None:
+            return Call(self, plan)
+        arguments = dict(zip(self._block_parameters, args, strict=False)) | kwargs
+        sinks = block_sinks(index, hidden, arguments)
+        return Call(self, plan, tuple(sinks.shape), plan.without_sinks(None, sinks))
 
     def replan(self) -> None:
         """Drop the tensors made so far. Calls in flight keep theirs."""
         with lock:
             self._plans = {}
-            self.active_plan = self.plan_of((() if self._disabled else self.active_terms(),))
+            self._active_plan = self.plan_of((self.active_terms(),))
+            self._disabled_plan = self.plan_of(((),))  # made now, so that disabling is one atomic step
 
     def detach(self) -> None:
+        """Also breaks every reference cycle, so that the model is freed as soon as its last name is deleted."""
         with lock:
-            was_attached, self.attached = self.attached, False
-            if was_attached:
-                self.unpatch()
+            self.attached = False
+            self.unpatch()
+            self.replay = None
 
     def check_attached(self) -> None:
         if not self.attached:
@@ -150,10 +172,12 @@ class Adapters(Layers):
     def _changing(self) -> Iterator[None]:
         with lock:
             self.check_attached()
-            active, disabled, count = self.active, self._disabled, len(self.vectors)
-            yield
-            if self.active is not active or self._disabled != disabled or len(self.vectors) < count:
-                self.replan()
+            active, count = self.active, len(self.vectors)
+            try:
+                yield
+            finally:
+                if self.active is not active or len(self.vectors) < count:
+                    self.replan()
 
     def _activate(self, choice: dict[str, float] | SteeringVector, vectors: dict[str, SteeringVector]) -> None:
         self.plan_of((resolve(choice, vectors),))  # raises before anything has changed

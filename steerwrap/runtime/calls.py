@@ -19,6 +19,7 @@ from steerwrap.runtime.layer import Call
 from steerwrap.runtime.patching import Patch
 from steerwrap.runtime.plan import Plan
 from steerwrap.runtime.positions import token_masks
+from steerwrap.runtime.training import TrainingWatch
 from vector_hub import SteeringError
 
 Arguments = tuple[Any, ...]
@@ -31,6 +32,7 @@ class Steerer(Adapters):
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
         self.forward_names = list(inspect.signature(decoder.root.forward).parameters)
+        self.training_watch = TrainingWatch()
 
     def attach(self) -> None:
         root = self.decoder.root
@@ -52,7 +54,7 @@ class Steerer(Adapters):
             return forward(*args, **kwargs)
         if call is None or call.owner is not self or "steering" in kwargs or "prompt_lengths" in kwargs:
             return self.forward(forward, args, kwargs)
-        if not call.generating or (len(call.plan.rows) == 1 and not call.plan.shape.has_masks):
+        if not self._needs_own_pass(call, args, kwargs):
             return forward(*args, **kwargs)
         step = self._step if is_dynamo_compiling() else self._step_outside_graph
         current.call = step(call, args, kwargs)
@@ -60,6 +62,15 @@ class Steerer(Adapters):
             return forward(*args, **kwargs)
         finally:
             current.call = call
+
+    def _needs_own_pass(self, call: Call, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a pass inside a call needs its shape and its masks worked out."""
+        if call.generating:
+            return len(call.plan.rows) > 1 or call.plan.shape.has_masks
+        if call.masks is None:
+            return False
+        tokens = self._forward_inputs(args, kwargs).tokens()  # prompt tuning puts its own in front
+        return tokens is not None and tuple(tokens.shape[:2]) != call.shape and not call.plan.is_positional
 
     def forward(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         begin = self._begin_forward if is_dynamo_compiling() else self._begin_forward_outside_graph
@@ -78,6 +89,9 @@ class Steerer(Adapters):
         if not self.attached or (call is not None and call.owner is self and "steering" not in kwargs):
             return generate(*args, **kwargs)
         return self.generate(generate, args, kwargs)
+
+    def wrapper_forward(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(model, args, kwargs)
 
     def generate(self, generate: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         inputs = Inputs(self.decoder, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs)
@@ -110,7 +124,7 @@ class Steerer(Adapters):
             plan = self._plan_call(steering, inputs.rows())
             continuous.check_forward(inputs.cache(), plan)
         elif steering is Default.ACTIVE:
-            plan = self.active_plan
+            plan = self.default_plan
         else:  # a graph break, or with fullgraph=True an error
             plan = torch.compiler.disable(self._plan_call, reason=_INSIDE_GRAPH)(steering, inputs.rows())
         masks = None
@@ -119,7 +133,7 @@ class Steerer(Adapters):
         return self._pass(plan, inputs, masks)
 
     def _step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
-        """One forward pass of a `generate` call."""
+        """One forward pass inside a call."""
         inputs, masks = self._forward_inputs(args, kwargs), call.prompt_masks
         if masks is not None:
             preparer = getattr(self.decoder.pretrained.prepare_inputs_for_generation, "__self__", None)
@@ -132,10 +146,10 @@ class Steerer(Adapters):
 
     def _pass(self, plan: Plan, inputs: Inputs, masks: Tensor | None) -> Call:
         tokens = inputs.tokens()
-        if tokens is None or tokens.shape[0] % len(plan.rows):
+        if tokens is None or (tokens.shape[0] % len(plan.rows) and not plan.is_uniform):
             return Call(self, plan)
-        if masks is None and plan.shape.has_masks:  # for a graph that was compiled with masks
-            masks = tokens.new_ones((len(plan.positions), *tokens.shape[:2]), dtype=torch.bool)
+        if plan.skips_sinks is not None:
+            masks = plan.without_sinks(masks, inputs.sinks(tokens))
         return Call(self, plan, (tokens.shape[0], tokens.shape[1]), masks)
 
     def _end_forward(self, call: Call, output: object) -> None:
@@ -144,7 +158,12 @@ class Steerer(Adapters):
             # When backward reaches this output, checkpointed blocks are about to run again as this call.
             for tensor in _tensors_in(output):
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(lambda _: setattr(self, "replay", call))
+                    tensor.register_hook(lambda _: self._begin_backward(call))
+
+    def _begin_backward(self, call: Call) -> None:
+        if self.attached:
+            self.replay = call
+            self.training_watch.note_backward(self.decoder.root)
 
     _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
     _step_outside_graph = torch.compiler.disable(_step)
@@ -154,6 +173,7 @@ class Steerer(Adapters):
 # So that choices become tensors outside the graph.
 internals.never_trace(Steerer.inner_forward)
 internals.never_trace(Steerer.forward)
+internals.never_trace(Steerer.wrapper_forward)
 
 _INSIDE_GRAPH = "steering= becomes tensors outside the graph. Compile the model, and pass steering= to the wrapper."
 

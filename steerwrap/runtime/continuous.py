@@ -60,7 +60,7 @@ class ContinuousBatching:
         kwargs |= dict(zip(("generation_config", _CONFIG, "workload_hints"), args, strict=False))
         call = current.call if current.call is not None and current.call.owner is adapters else None
         if call is None:
-            _check_plan(adapters.active_plan)
+            _check_plan(adapters.default_plan)
             kwargs[_CONFIG] = _for_changing_steering(kwargs.get(_CONFIG))
         if self._may_have_stale_manager:
             cast("GenerationMixin", adapters.decoder.root).destroy_cached_continuous_batching_manager()

@@ -11,6 +11,7 @@ from steerwrap.models import internals
 from steerwrap.models.decoder import Decoder
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.positions import position_ids_of, require
+from steerwrap.runtime.sinks import find_sinks
 from vector_hub import SteeringError
 
 
@@ -55,6 +56,11 @@ class Inputs:
         # Recurrent layers may not count, so ask an attention layer if there is one.
         count: Tensor | int = cache.get_seq_length(internals.first_attention_layer(cache) or 0)
         return count
+
+    def sinks(self, tokens: Tensor) -> Tensor:
+        cache = self.cache()
+        counts = cache is None or hasattr(cache, "get_seq_length")
+        return find_sinks(tokens, self.cached_tokens() if counts else None, self.mask(), self._first("position_ids"))
 
     def columns(self) -> Tensor:
         """Each new token's index in the whole padded sequence."""

@@ -59,9 +59,12 @@ class Layers:
             patch.undo()
         for index in self.layers:
             internals.set_child(self.decoder.blocks[index], CHILD_NAME, None)
+        self.layers, self.patches = {}, []
 
-    def call_for_lone_block(self) -> Call | None:
-        """The steering of a block that runs outside any call."""
+    def call_for_lone_block(
+        self, index: int, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
+        """The steering of a block that was given these arguments, and gave `hidden`, outside any call."""
         return None
 
     def replan(self) -> None:
@@ -92,14 +95,12 @@ class SteeringLayer(internals.ConversionObserver):
                     pass
         if "steering" in kwargs:
             raise SteeringError("steering= goes to the whole model's forward or generate, not to a part of it.")
-        return with_hidden(output, self.forward(hidden_of(output)))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        call = current.call
+        hidden = hidden_of(output)
         if call is None or call.owner is not self.owner:
-            call = None if current.suspended else self.owner.call_for_lone_block()
-        if call is None:
-            return hidden
+            call = None if current.suspended else self.owner.call_for_lone_block(self.index, hidden, args, kwargs)
+        return output if call is None else with_hidden(output, self.forward(hidden, call))
+
+    def forward(self, hidden: Tensor, call: Call) -> Tensor:
         steps = call.plan.compiled_steps if is_dynamo_compiling() else call.plan.eager_steps
         for step in steps.get(self.index, ()):
             rows, _, width = step.edit.tensors[0].shape
@@ -112,7 +113,7 @@ class SteeringLayer(internals.ConversionObserver):
 
     def _apply_by_token(self, step: Step, call: Call, hidden: Tensor) -> Tensor:
         """The general case: chosen positions, several beams a row, or several streams a token."""
-        rows, width = len(call.plan.rows), step.edit.tensors[0].shape[2]
+        rows, _, width = step.edit.tensors[0].shape
         if hidden.shape[-1] != width:
             raise SteeringError(f"The vector has width {width}, but {self.owner.name} has {hidden.shape[-1]}.")
         if step.mask is None and call.plan.is_uniform:
@@ -120,10 +121,13 @@ class SteeringLayer(internals.ConversionObserver):
         # Some models put their streams first, which a batch of just the wrong size would hide.
         has_streams_first = hidden.ndim == 4 and hidden.shape[1:3] == call.shape
         lines_up = hidden.shape[:2] == call.shape and not has_streams_first
+        is_one_choice = has_streams_first and call.plan.is_uniform and not call.plan.is_positional
+        if is_one_choice and hidden.shape[:2] != call.shape:
+            return torch.stack([self._apply_by_token(step, call, stream) for stream in hidden])
         if call.shape is None or not lines_up or (step.mask is not None and call.masks is None):
             raise UnsupportedModelError(
                 f"{self.owner.name}'s blocks return {tuple(hidden.shape)}, which doesn't line up with the "
-                "input's rows and tokens. Only one choice for the whole call, with positions='all', can steer it."
+                "input's rows and tokens. Only plain addition at positions='all', one choice a call, can steer it."
             )
         # A row's beams are adjacent, so they can share its tensors as more tokens of that row.
         steered = apply_edit(step.edit, hidden.reshape(rows, -1, width)).view(hidden.shape)

@@ -61,7 +61,7 @@ class SteeredModel(ModuleProxy):
             if vector is not None:
                 steerer.add(adapter_name, vector, overwrite=False)
             steerer.attach()
-        super().__init__(model)
+        super().__init__(model, steerer.wrapper_forward)
         vars(self)["_steerer"] = steerer
 
     @classmethod
@@ -206,11 +206,21 @@ class SteeredModel(ModuleProxy):
     def save_pretrained(self, folder: Source, **checkpoint: Any) -> None:
         """Save "default" in `folder`, and each other adapter in a subfolder of its name.
 
-        Given `state_dict=`, as `Trainer` gives it, this saves the inner model's weights too.
+        If the model's own weights have been trained since it was wrapped, they are saved there too.
+
+        Args:
+            folder: Where to save.
+            **checkpoint: What `Trainer` passes: `state_dict`, with options for the inner model's `save_pretrained`.
         """
         if checkpoint and "state_dict" not in checkpoint:
             raise TypeError(f"{sorted(checkpoint)} apply to get_base_model().save_pretrained, not to adapters.")
-        vectors = self._by_subfolder() if self._steerer.vectors or not checkpoint else {}
+        has_weights = bool(checkpoint) or self._steerer.training_watch.has_changed(self._steerer.decoder.root)
+        if has_weights and not hasattr(self._inner, "save_pretrained"):
+            raise SteeringError(
+                f"This {self._steerer.name} has been trained, and has no save_pretrained for its weights. Save them "
+                "with torch.save, and each of model.adapters with its own save_pretrained."
+            )
+        vectors = self._by_subfolder() if self._steerer.vectors or not has_weights else {}
         unwanted = {"", *self._steerer.deleted} - vectors.keys()
         if stale := [name for name in subfolders_in(folder) if name in unwanted]:
             raise SteeringError(
@@ -218,7 +228,7 @@ class SteeredModel(ModuleProxy):
                 "would be loaded or pushed as part of this save. Save to another folder, or first delete "
                 f"{', '.join(str(Path(folder, name, VECTOR_FILE)) for name in stale)}."
             )
-        if checkpoint:
+        if has_weights:
             cast("PreTrainedModel", self._inner).save_pretrained(folder, **checkpoint)
         if checkpoint.get("is_main_process", True):
             save_vectors(vectors, folder)
@@ -230,6 +240,11 @@ class SteeredModel(ModuleProxy):
             repo_id: The repository, such as "you/gpt2-fantasy". It's created if need be.
             **options: As for `SteeringVector.push_to_hub`.
         """
+        if self._steerer.training_watch.has_changed(self._steerer.decoder.root):
+            raise SteeringError(
+                "The model's weights have been trained, and this would publish only its adapters. Push the weights "
+                "with get_base_model().push_to_hub, and each of model.adapters with its own push_to_hub."
+            )
         return push_vectors(self._by_subfolder(), repo_id, **options)
 
     def _by_subfolder(self) -> dict[str, SteeringVector]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -36,10 +36,21 @@ class Plan:
     shape: GraphShape
     positions: tuple[tuple[Positions, ...], ...]  # [stages][rows]
     is_positional: bool  # some row has positions other than "all"
+    skips_sinks: Tensor | None  # [stages, rows, 1], or None if no stage needs a mask
     is_uniform: bool  # every row has the same terms
     shifts: dict[int, Tensor]  # for the layers where all there is to do is to add one tensor to every token
     eager_steps: dict[int, list[Step]]  # by layer, only the work that changes something
     compiled_steps: dict[int, list[Step]]  # every stage on every layer, so that one graph serves every choice
+
+    def without_sinks(self, masks: Tensor | None, sinks: Tensor) -> Tensor | None:
+        """Token masks `[stages, rows, tokens]`, or every token, less the sinks in the stages that skip them."""
+        if self.skips_sinks is None:
+            return masks
+        skips = self.skips_sinks.to(sinks.device)
+        if len(sinks) % skips.shape[1]:  # only token healing, which is uniform, runs other rows than it was given
+            skips = skips[:, :1]
+        allowed = ~(skips.repeat_interleave(len(sinks) // skips.shape[1], dim=1) & sinks)  # a row's beams are adjacent
+        return allowed if masks is None else masks.to(allowed.device) & allowed
 
 
 @torch.inference_mode(False)  # a plan may be used again in a training step
@@ -47,7 +58,8 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
     """`placements` lists the patched layers."""
     stages = arrange(rows, at_least.stages)
     positions = tuple(stage.positions for stage in stages)
-    needs_mask = [any(each != "all" for each in by_row) for by_row in positions]
+    is_positional = [any(each != "all" for each in by_row) for by_row in positions]
+    needs_mask = [positional or any(stage.skips_sinks) for positional, stage in zip(is_positional, stages, strict=True)]
     shape = GraphShape(dict(Counter(stage.kind for stage in stages)), at_least.has_masks or any(needs_mask))
     is_uniform = all(row == rows[0] for row in rows)
 
@@ -67,13 +79,27 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
     for layer, (step, *others) in eager_steps.items():
         if is_uniform and not others and step.mask is None and step.edit.is_plain_add:
             shifts[layer] = step.edit.tensors[0]
-    return Plan(tuple(rows), shape, positions, any(needs_mask), is_uniform, shifts, eager_steps, compiled_steps)
+    skips_sinks = None
+    if shape.has_masks and placements:
+        table = torch.tensor([stage.skips_sinks for stage in stages], device="cpu")[:, :, None]
+        skips_sinks = table.to(next(iter(placements.values())).device)
+    return Plan(
+        rows=tuple(rows),
+        shape=shape,
+        positions=positions,
+        is_positional=any(is_positional),
+        skips_sinks=skips_sinks,
+        is_uniform=is_uniform,
+        shifts=shifts,
+        eager_steps=eager_steps,
+        compiled_steps=compiled_steps,
+    )
 
 
 def plan_adding(shifts: Mapping[int, Tensor]) -> Plan:
     """A plan that adds tensors which may carry gradients. Each is `[width]`, or `[rows, 1, width]`."""
     steps = {layer: [Step(Edit("add", (shift.view(-1, 1, shift.shape[-1]),)), None)] for layer, shift in shifts.items()}
-    return Plan(((),), GraphShape(), (("all",),), False, True, {}, steps, steps)
+    return replace(build_plan([()], {}, 1, GraphShape()), eager_steps=steps, compiled_steps=steps)
 
 
 def _edits(stage: Stage, placements: Mapping[int, Placement], width: int) -> dict[int, Edit]:

@@ -15,8 +15,9 @@ class ModuleProxy(nn.Module):
 
     _inner: nn.Module
 
-    def __init__(self, inner: nn.Module) -> None:
-        vars(self).update(_inner=inner, forward=standing_for(inner.forward, type(self).forward, self))
+    def __init__(self, inner: nn.Module, forward: Callable[..., Any]) -> None:
+        """Calls go to `forward(inner, ...)`. It mustn't refer to the proxy: a cycle would keep the weights alive."""
+        vars(self).update(_inner=inner, forward=standing_for(inner.forward, forward, inner))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

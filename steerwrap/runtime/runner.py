@@ -38,11 +38,12 @@ class Runner(Replica):
         self.layers.patch(shifts)
         return plan_adding(shifts)
 
-    def steering(self, plan: Plan, position_ids: Tensor, prompt_lengths: Tensor) -> AbstractContextManager[None]:
+    def steering(self, plan: Plan, position_ids: Tensor, prompt_lengths: Tensor) -> AbstractContextManager[Call]:
         """Steer passes over tokens with these position ids `[rows, tokens]`, given prompts of `[rows, 1]` tokens."""
         masks = token_masks(plan.positions, position_ids, prompt_lengths) if plan.is_positional else None
+        masks = plan.without_sinks(masks, position_ids == 0)
         return holding(Call(self.layers, plan, tuple(position_ids.shape), masks))
 
-    def adding(self, shifts: Mapping[int, Tensor]) -> AbstractContextManager[None]:
+    def adding(self, shifts: Mapping[int, Tensor]) -> AbstractContextManager[Call]:
         """Add these shifts to every token."""
         return holding(Call(self.layers, self.plan_adding(shifts)))

@@ -46,6 +46,14 @@ class Stage(NamedTuple):
         """Each row's."""
         return tuple(terms[0].vector.positions if terms else "all" for terms in self.rows)
 
+    @property
+    def skips_sinks(self) -> tuple[bool, ...]:
+        """For each row. A tuple of positions steers just the tokens that it names, sinks or not."""
+        return tuple(
+            bool(terms) and not self.kind.is_plain_add and not isinstance(terms[0].vector.positions, tuple)
+            for terms in self.rows
+        )
+
     def tables(self, layers: Sequence[int], width: int) -> list[Tensor]:
         """The operator's tensors, each `[layers, rows, ...]`.
 

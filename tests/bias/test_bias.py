@@ -156,3 +156,9 @@ def test_what_cannot_be_scored_gets_a_message_and_no_score():
     blind.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("B", "A")
     with pytest.raises(ValueError, match="can't tell the options"):
         measure_bias(tiny.model(), blind, **HIRING)
+
+
+def test_a_deeply_nested_scenario_file_gets_one_message(tmp_path):
+    (tmp_path / "more.json").write_text("[" * 200_000)
+    with pytest.raises(ValueError, match="Can't read"):
+        measure_bias(tiny.model(), tiny.tokenizer(), scenarios=tmp_path / "more.json")

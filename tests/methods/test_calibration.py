@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 
-from steerwrap import contrastive
+from steerwrap import SteeringVector, contrastive
 from tests import reference, tiny
 
 
@@ -54,3 +54,23 @@ def test_a_chat_models_replies_are_held_to_the_drift_too():
     model.model.register_forward_pre_hook(surer_in_replies, with_kwargs=True)
     vector = contrastive(model, chat, [("I love it", "I hate them")])
     assert drift_and_entropy_rise(model, vector, opening)[0] == pytest.approx(0.8, abs=0.2)
+
+
+def test_several_named_layers_are_calibrated_and_one_is_not():
+    both, pairs = (confident_model(), tiny.tokenizer()), [("I love it", "I hate them")]
+    assert contrastive(*both, pairs, [1, 2]) == contrastive(*both, pairs) != contrastive(*both, pairs, calibrated=False)
+    assert contrastive(*both, pairs, [2]).strength == contrastive(*both, pairs, "all", calibrated=False).strength == 1
+    assert contrastive(*both, pairs, "all").select([2]).strength == 1
+
+
+def test_a_calibration_never_carries_over_to_something_else(tmp_path):
+    (-2 * tiny.vector(layers=range(8)).calibrated(0.125)).save_pretrained(tmp_path)
+    vector = SteeringVector.from_pretrained(tmp_path)
+    assert vector.strength == vector.select(range(8)).strength == vector.replace(operator="add").strength == -0.25
+    assert vector.select([3]).strength == vector.replace(operator="ablate").strength == -2
+    assert vector.select([1, 2]).strength == -1 and vector.select([1, 2]).select([1]).strength == -2
+    assert tiny.vector(layers=range(8)).calibrated(0.5).select([1, 2]).strength == 1
+    assert vector.replace(operator="clamp", strength=0.5).strength == 0.5
+    assert vector.replace(strength=3).select([1]).strength == 3
+    trained = tiny.vector(strength=0.7)
+    assert trained.select([1]).strength == trained.replace(operator="ablate").strength == 0.7

@@ -48,10 +48,12 @@ def last_reference(model, tokenizer, pairs):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_vectors_equal_one_text_at_a_time(kind, batch_tokens, side):
     model, tokenizer = tiny.model(kind), tiny.tokenizer(padding_side=side, bos=side == "left")
-    vector = mean_centred(model, tokenizer, iter(TEXTS), iter(BACKGROUND), [0, 2], batch_tokens=batch_tokens)
+    vector = mean_centred(
+        model, tokenizer, iter(TEXTS), iter(BACKGROUND), [0, 2], calibrated=False, batch_tokens=batch_tokens
+    )
     assert_equal(vector, matched_reference(model, tokenizer, TEXTS, BACKGROUND))
     assert (vector.strength, vector.positions, vector.data_size, vector.model_type) == (1, "all", 12, kind)
-    vector = contrastive(model, tokenizer, iter(PAIRS), "all", batch_tokens=batch_tokens)
+    vector = contrastive(model, tokenizer, iter(PAIRS), "all", calibrated=False, batch_tokens=batch_tokens)
     assert_equal(vector, last_reference(model, tokenizer, PAIRS))
     assert_equal(
         vector.select([3]),
@@ -102,7 +104,7 @@ def test_a_short_background_is_joined_to_reach_the_targets_positions():
 def test_late_positions_are_centred_on_fewer_joined_rows(monkeypatch):
     monkeypatch.setattr("steerwrap.methods.background.BACKGROUND", BackgroundConfig(joined_lengths=(12,)))
     model, tokenizer = tiny.model("gpt2"), tiny.tokenizer()
-    text, background = " ".join(tiny.SENTENCES[:2]), ["The old wizard", "A dragon slept"]
+    text, background = " ".join(tiny.SENTENCES[:2]), ["A dragon slept", "The old wizard"]
     target, (first, second) = tokenizer(text).input_ids, tokenizer(background).input_ids
     own = [reference.activations(model, row, 2) for row in (first, second)]
     long, short = (

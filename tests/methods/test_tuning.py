@@ -66,7 +66,7 @@ def test_the_default_effect_sees_the_data_and_not_a_random_vector():
     result = evaluate(model, tokenizer, 20 * dragon_vector(model, tokenizer), DRAGONS, prompt="Say dragon.", **QUICK)
     assert list(result) == ["unsteered", "vector", "random", "prompt"]
     assert all(result["vector"].over(result[control]).low > 0 for control in ("random", "unsteered"))
-    assert result["prompt"].texts != result["unsteered"].texts
+    assert result["prompt"].texts != result["unsteered"].texts and result["prompt"].drift.low > 0
 
 
 def test_each_of_several_vectors_has_its_own_control():
@@ -170,7 +170,7 @@ def test_fit_spends_its_budget_of_loss(budget):
 def test_fit_stops_when_held_out_data_gets_worse():
     flipped = {"answer_matching_behavior": "(B)", "answer_not_matching_behavior": "(A)"}
     contradictory = [question | flipped if n % 2 else question for n, question in enumerate(QUESTIONS)]
-    vector = fit(tiny.model(), tiny.tokenizer(), contradictory, steps=40)
+    vector = fit(tiny.model(), tiny.tokenizer(), contradictory, steps=40, seed=1)
     assert 20 <= vector.settings["steps"] < 40
 
 

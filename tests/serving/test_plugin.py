@@ -103,3 +103,11 @@ def test_an_unchecked_version_or_architecture_is_refused():
         support.check_config(
             SimpleNamespace(model_config=SimpleNamespace(hf_config=SimpleNamespace(model_type="granite")))
         )
+
+
+@pytest.mark.parametrize("value", ["1", "auto"])
+def test_the_rust_front_end_is_refused_at_start_up(monkeypatch, value):
+    monkeypatch.setenv("STEERWRAP_VECTORS", "a=b")
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", value)
+    with pytest.raises(ValueError, match="Rust front end"):
+        entry_points(group="vllm.general_plugins")["steerwrap"].load()()

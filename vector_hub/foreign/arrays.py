@@ -11,13 +11,18 @@ from torch import Tensor
 
 from vector_hub import storage
 from vector_hub.errors import SteeringError
+from vector_hub.foreign.sites import ASK_FOR_SITE, Site, by_layer
+
+_EMBEDDING_SHARE = 0.2  # of the next row's norm. A difference of embeddings is far smaller than one of block outputs
 
 
-def read(path: Path, layer: int | None, depth: int | None) -> dict[int, Tensor]:
+def read(path: Path, layer: int | None, depth: int | None, site: Site | None) -> dict[int, Tensor]:
     array = _numpy_array(path) if path.suffix.lower() == ".npy" else _torch_tensor(path)
     storage.check_size(4 * array.numel())  # a pickled view can claim far more than its storage holds
     array = array.squeeze()
     if array.ndim == 1:
+        if site is not None:
+            raise SteeringError("site= is for an array with a row for each layer. Give this one's layer=.")
         return {_single_layer(path, layer): array}
     if array.ndim != 2:
         raise SteeringError(f"expected [width] or [layers, width], not shape {tuple(array.shape)}.")
@@ -26,8 +31,11 @@ def read(path: Path, layer: int | None, depth: int | None) -> dict[int, Tensor]:
             f"its {len(array)} rows may or may not start with the embedding. Pass depth=, the model's number of blocks."
         )
     if len(array) == depth:
-        return dict(enumerate(array))
-    if len(array) == depth + 1:
+        norms = array.float().norm(dim=1)
+        if site is None and norms[0] < _EMBEDDING_SHARE * norms[1]:
+            raise SteeringError(f"its first row is nearly zero, as an embedding's would be. {ASK_FOR_SITE}")
+        return by_layer(dict(enumerate(array)), site or "output")
+    if len(array) == depth + 1 and site != "output":
         return dict(enumerate(array[1:-1]))  # row 0 is the embedding; the last is after the final norm
     raise SteeringError(f"it has {len(array)} rows, but a model of depth {depth} needs {depth} or {depth + 1}.")
 

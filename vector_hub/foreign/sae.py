@@ -12,6 +12,7 @@ from vector_hub import storage
 from vector_hub.config import whole_number
 from vector_hub.errors import SteeringError
 
+CONFIG_FILES = ("cfg.json", "config.json")
 MAX_NPZ_BYTES = 2**35  # Gemma Scope's widest file is under 2**35 bytes
 
 # How each tool names a place in the residual stream, and the block whose output that is, less n.
@@ -53,7 +54,7 @@ def _decoder_name(names: list[str]) -> str:
     for name in ("W_dec", "w_dec"):
         if name in names:
             return name
-    raise SteeringError("it has no W_dec tensor, so it isn't a sparse autoencoder.")
+    raise SteeringError(f"it isn't a sparse autoencoder: it has no W_dec, but tensors such as {list(names)[:3]}.")
 
 
 def _row(decoder: Any, features: int, feature: int) -> Any:
@@ -73,7 +74,7 @@ def _stated_layer(path: Path) -> int | None:
 
 
 def _stated_site(path: Path) -> str | None:
-    for file in filter(Path.is_file, (path.with_name("cfg.json"), path.with_name("config.json"))):
+    for file in filter(Path.is_file, map(path.with_name, CONFIG_FILES)):
         config = json.loads(file.read_bytes())
         config |= config.get("metadata") or {}
         for key in ("hook_name", "hook_point", "hf_hook_point_out", "hf_hook_point_in"):

@@ -23,6 +23,7 @@ class Request(NamedTuple):
 class _Slot(NamedTuple):
     number: int
     positions: tuple[Positions, ...]  # for each stage
+    skips_sinks: tuple[bool, ...]
 
 
 class _LayerStage(NamedTuple):
@@ -83,25 +84,28 @@ class Buffers:
         slots = [self._slot(request.terms) for request in requests]
         indices = [slot.number for slot in slots]
         positional = {each for slot in slots for each in slot.positions} - {"all"}
-        layout = None if positional else (indices, list(counts))
+        has_sinks = any(start == 0 and any(slot.skips_sinks) for start, slot in zip(starts, slots, strict=True))
+        layout = None if positional or has_sinks else (indices, list(counts))
         if layout and layout == self._filled:  # as in most decoding steps
             return
         self._filled = layout
         sizes = torch.tensor(counts, dtype=torch.long)
         owners = torch.repeat_interleave(sizes)  # each token's request
         token_slots = torch.tensor(indices)[owners].repeat(len(self.tables), 1)
-        if positional:
+        if layout is None:
             first_tokens = sizes.cumsum(0) - sizes
             position_ids = torch.arange(len(owners)) + (torch.tensor(starts) - first_tokens)[owners]
             lengths = torch.tensor([request.prompt_length for request in requests])[owners]
             for positions in positional:
                 applies = torch.tensor([[each == positions for each in slot.positions] for slot in slots])[owners].T
                 token_slots.masked_fill_(applies & ~covered(positions, position_ids, lengths), 0)
+            skips_sinks = torch.tensor([slot.skips_sinks for slot in slots])[owners].T
+            token_slots.masked_fill_(skips_sinks & (position_ids == 0), 0)
         self.token_slots[:, : len(owners)].copy_(token_slots, non_blocking=True)
 
     def _slot(self, terms: Terms) -> _Slot:
         if not terms:
-            return _Slot(0, tuple("all" for _ in self.tables))
+            return _Slot(0, tuple("all" for _ in self.tables), (False,) * len(self.tables))
         slot = self._slots.pop(terms, None) or self._new_slot(terms)
         self._slots[terms] = slot
         return slot
@@ -115,4 +119,5 @@ class Buffers:
         for stage, tables in zip(stages, self.tables, strict=True):
             for table, values in zip(tables, stage.tables(self.catalogue.layers, self.catalogue.width), strict=True):
                 table[:, index].copy_(values[:, 0], non_blocking=True)
-        return _Slot(index, tuple(stage.positions[0] for stage in stages))
+        positions = tuple(stage.positions[0] for stage in stages)
+        return _Slot(index, positions, tuple(stage.skips_sinks[0] for stage in stages))

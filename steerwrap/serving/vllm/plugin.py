@@ -18,6 +18,7 @@ _KEY = "steerwrap"
 
 @cache
 def install(setting: str) -> None:
+    support.check_front_end()
     import vllm
 
     support.check_version(vllm.__version__)

@@ -1,5 +1,6 @@
 """What the plugin has been checked on. Anything else stops the server at start-up."""
 
+import os
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +19,14 @@ _FEATURES: dict[str, tuple[str, list[Any]]] = {
     "KV transfer, whose connectors may ignore the cache salt": ("kv_transfer_config", [None]),
     "pooling models": ("model_config.runner_type", ["generate"]),
 }
+
+
+def check_front_end() -> None:
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
+        raise UnsupportedModelError(
+            "steerwrap can't steer behind vLLM's Rust front end, which bypasses the cache salt and the checks on each "
+            "request. Unset VLLM_USE_RUST_FRONTEND."
+        )
 
 
 def check_version(version: str) -> None:
