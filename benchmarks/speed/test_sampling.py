@@ -3,9 +3,9 @@
 import torch
 
 from benchmarks.speed.conftest import SMOL, load
+from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import answered_questions, open_requests
 from steerwrap.evaluation.sampling import sample
-from steerwrap.runtime.runner import Runner
 
 TOKENS = 64
 
@@ -17,8 +17,8 @@ def test_replies_that_are_free_to_end(race, report, default_kernels):
     batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
 
     def ours():
-        with Runner.of(model) as runner:
-            sample(runner, prompts, torch.zeros(TOKENS, len(prompts)), top_k=50, stop=[tokenizer.eos_token_id])
+        with Reader.of(model, tokenizer) as reader:
+            sample(reader, prompts, torch.zeros(TOKENS, len(prompts)), top_k=50, stop=[tokenizer.eos_token_id])
 
     seconds = race({"ours": ours, "generate": lambda: model.generate(**batch, max_new_tokens=TOKENS)}, rounds=3)
     assert report("% more time for generate, on 36 replies", (seconds["generate"] / seconds["ours"] - 1) * 100) > 10

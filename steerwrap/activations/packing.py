@@ -4,6 +4,7 @@ A row is a tree of tokens in depth-first order. Its attention mask lets a token 
 every sequence in it gets the activations that it would get alone.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ _SAMPLE = [3, 9, 5, 7]  # tokens on which shortcuts are checked
 
 @dataclass
 class _Row:
+    group: int = 0
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     subtree_ends: list[int] = field(default_factory=list)
@@ -57,6 +59,7 @@ class Batch:
     inputs: dict[str, Any]  # the mask and positions that go with `ids`
     paths: dict[int, list[int]]  # by sequence, its tokens' indices in the flattened batch
     position_ids: Tensor  # [rows, tokens], with -1 for padding
+    groups: list[int]  # each row's
 
 
 class Packer:
@@ -71,19 +74,21 @@ class Packer:
         names = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
         windows = (getattr(replica.decoder.config, name, None) for name in names)
         limits = [size for size in windows if isinstance(size, int) and size > 0]
-        self.widest_tree = min([batch_tokens or max(default, _WIDEST_TREE), *limits]) if share else 0
+        self.window = min(limits, default=math.inf)
+        self.widest_tree = min(batch_tokens or max(default, _WIDEST_TREE), self.window) if share else 0
 
-    def batches(self, sequences: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        return map(self._batch, self._groups(self._rows(sequences)))
+    def batches(self, sequences: Sequence[Sequence[int]], groups: Sequence[int] | None = None) -> Iterator[Batch]:
+        """Sequences of different `groups` never share a row, so that each group can be steered in its own way."""
+        return map(self._batch, self._bundles(self._rows(sequences, groups)))
 
     def batches_read_from(self, start: int, sequences: Sequence[Sequence[int]], last: nn.Module) -> Iterator[Batch]:
         """As `batches`, for passes that read no token before `start` and end at the module `last`."""
         rows = self._rows(sequences)
         tokens = shared_prefix(sequences)[:start]
         pays = len(tokens) >= _LEAST_SHARED and len(tokens) * (len(rows) - 1) >= _LEAST_SAVED
-        works = pays and max(len(row.tokens) for row in rows) <= self.widest_tree and self._takes_prefix_caches
+        works = pays and max(len(row.tokens) for row in rows) <= self.widest_tree and self.takes_prefix_caches
         prefix = PrefixCache(self.replica, tokens, last) if works else None
-        return (self._batch(group, prefix) for group in self._groups(rows))
+        return (self._batch(bundle, prefix) for bundle in self._bundles(rows))
 
     def reading_only(self, cells: Tensor, batch: Batch, last: nn.Module) -> AbstractContextManager[None]:
         """Spares the last block's MLP the tokens that aren't read, where they are most of the batch."""
@@ -91,25 +96,27 @@ class Packer:
             return only_at(cells, last.get_submodule("mlp"))
         return nullcontext()
 
-    def _groups(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        group: list[_Row] = []
+    def _bundles(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        bundle: list[_Row] = []
         for row in sorted(rows, key=lambda row: -len(row.tokens)):
-            width = len(group[0].tokens) if group else 0
-            if group and ((len(group) + 1) * width > self.budget or (row.branches and width > self.widest_tree)):
-                yield group
-                group = []
-            group.append(row)
-        if group:
-            yield group
+            width = len(bundle[0].tokens) if bundle else 0
+            if bundle and ((len(bundle) + 1) * width > self.budget or (row.branches and width > self.widest_tree)):
+                yield bundle
+                bundle = []
+            bundle.append(row)
+        if bundle:
+            yield bundle
 
-    def _rows(self, sequences: Sequence[Sequence[int]]) -> list[_Row]:
+    def _rows(self, sequences: Sequence[Sequence[int]], groups: Sequence[int] | None = None) -> list[_Row]:
+        groups = groups or [0] * len(sequences)
         rows: list[_Row] = []
         previous: Sequence[int] = []
-        for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):
+        for index in sorted(range(len(sequences)), key=lambda index: (groups[index], list(sequences[index]))):
             sequence = sequences[index]
             shared = len(shared_prefix([previous, sequence]))
-            if not rows or not self._worth_joining(len(rows[-1].tokens), shared, len(sequence) - shared):
-                rows.append(_Row())
+            is_new_group = not rows or rows[-1].group != groups[index]
+            if is_new_group or not self._worth_joining(len(rows[-1].tokens), shared, len(sequence) - shared):
+                rows.append(_Row(groups[index]))
                 shared = 0
             rows[-1].add(index, sequence, shared)
             previous = sequence
@@ -130,16 +137,17 @@ class Packer:
             for index, path in row.paths.items()
         }
         depths = pad_rows([row.depths[cached:] for row in rows], left=False)[0]
+        groups = [row.group for row in rows]
         position_ids = depths.masked_fill(mask[:, cached:] == 0, -1)
         if not cached and not any(row.branches for row in rows):
-            return Batch(ids, {"attention_mask": mask}, paths, position_ids)
+            return Batch(ids, {"attention_mask": mask}, paths, position_ids, groups)
         keys, queries = torch.arange(width), torch.arange(cached, width)[:, None]
         ends = pad_rows([row.subtree_ends for row in rows], left=False)[0].maximum(keys + 1)
         visible = (keys <= queries) & (queries < ends[:, None])  # [rows, queries, keys]
         dtype = placement(self.replica.decoder.blocks[0])[1]
         bias = torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
         inputs = {"attention_mask": bias[:, None], "position_ids": depths, "cache": prefix, "use_cache": bool(cached)}
-        return Batch(ids[:, cached:], inputs, paths, position_ids)
+        return Batch(ids[:, cached:], inputs, paths, position_ids, groups)
 
     @cached_property
     def _takes_trees(self) -> bool:
@@ -155,7 +163,7 @@ class Packer:
         return self._changes_nothing(lambda layer: self._sample_in_a_tree(layer, None))
 
     @cached_property
-    def _takes_prefix_caches(self) -> bool:
+    def takes_prefix_caches(self) -> bool:
         def after_a_prefix(layer: int) -> Tensor:
             return self._sample_in_a_tree(
                 layer, PrefixCache(self.replica, _SAMPLE[:2], self.replica.decoder.blocks[layer])

@@ -43,7 +43,7 @@ def read_texts(
             raise SteeringError("label_column= goes with label=.")
         if not (texts := list(texts_in(items, column=column))):
             raise SteeringError("it is empty, or has only blank texts.")
-        return texts
+        return list(map(_trimmed, texts))
 
 
 def read_pairs(
@@ -81,7 +81,7 @@ def read_pairs(
             return list(islice(map(Pair, *map(cycle, sides)), max(map(len, sides))))
         if not (pairs := list(pairs_in(items, sides=columns))):
             raise SteeringError("it is empty: it has no pairs.")
-        return pairs
+        return [Pair(*map(_trimmed, pair)) if isinstance(pair, Pair) else pair for pair in pairs]
 
 
 def _texts_of_class(items: list[object], label: object, column: str | None, label_column: str | None) -> list[Text]:
@@ -99,7 +99,11 @@ def _texts_of_class(items: list[object], label: object, column: str | None, labe
     if not (texts := list(texts_in(kept, column=column, classes=True))):
         classes = sorted({class_of(record.get(name)) for record in records})
         raise SteeringError(f"no text has the {name} {label!r}. The classes are {classes[:20]}.")
-    return texts
+    return list(map(_trimmed, texts))
+
+
+def _trimmed(text: Text) -> Text:
+    return text.strip() if isinstance(text, str) else text
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -86,4 +87,5 @@ def _checked_message(given: Mapping[str, Any], number: int) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise SteeringError(f"Item {number} has a message without a string 'role' and 'content'.")
-    return message(_SPEAKERS.get(role.lower(), role.lower()), content) | fields
+    role = unicodedata.normalize("NFKC", role).strip(" .:").lower()
+    return message(_SPEAKERS.get(role, role), content) | fields

@@ -16,10 +16,11 @@ from steerwrap.data.prompts import instructed, neutral_prompts
 from steerwrap.data.texts import Text
 from steerwrap.data.tokens import chunks, pad_rows, padding_inputs
 from steerwrap.display.progress import progress
+from steerwrap.evaluation.decoding import Steering
 from steerwrap.evaluation.likeness import Likeness
 from steerwrap.evaluation.logprobs import option_logprobs
 from steerwrap.evaluation.measures import Score, checked_scores, kl_divergence, repetition
-from steerwrap.evaluation.sampling import TOP_K, Steering, neutral_texts, sample, uniform_draws
+from steerwrap.evaluation.sampling import TOP_K, neutral_texts, sample, uniform_draws
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.models.replica import hooked
 from steerwrap.runtime.runner import Candidate
@@ -102,7 +103,7 @@ class Evaluator:
     def write(self, prompts: list[list[int]], draws: Tensor, steering: Steering) -> list[list[int]]:
         """Each prompt's new tokens. None is a special one, so every sample has the same length."""
         banned = self.tokenizer.all_special_ids
-        return sample(self.runner, prompts, draws, top_k=TOP_K, banned=banned, steering=steering)
+        return sample(self.reader, prompts, draws, top_k=TOP_K, banned=banned, steering=steering)
 
     def drift(self, candidates: Sequence[Candidate], texts: int = 8) -> Tensor:
         """`[candidates, texts]`: the mean KL(unsteered ‖ steered) over the second half of each neutral text."""

@@ -92,6 +92,12 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return output
 
 
+def onednn_pack(weight: Tensor) -> Tensor:
+    """A copy of a weight in the layout that `onednn_linear` multiplies by."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
+    return packed
+
+
 # Models that are offloaded or sharded
 
 

@@ -1,23 +1,26 @@
 import pytest
 import torch
 
+from steerwrap.activations.reader import Reader
 from steerwrap.evaluation.sampling import choose_tokens, sample, uniform_draws
 from steerwrap.evaluation.solver import solve_strength
-from steerwrap.runtime.runner import Runner
 from tests import reference, tiny
 from tests.runtime import mix
 
+PROMPTS = [[5, 9, 14, 33, 71, *rest] for rest in ([8, 21], [8], [3, 4, 5], [8, 21])] + [[7]]
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "mamba", "bloom"])
-def test_rows_that_end_early_leave_the_others_as_they_would_be_alone(kind):
-    model, vectors = tiny.model(kind), [mix.VECTORS["clamp"], None, mix.VECTORS["indices"]]
+
+@pytest.mark.parametrize("kind", [kind for kind in tiny.ARCHITECTURES if kind != "t5"])
+@pytest.mark.parametrize("names", ["clamp none indices add none", "clamp keep keep response ablate"])
+def test_rows_that_share_a_prefix_or_end_early_are_written_as_they_would_be_alone(kind, names):
+    model, vectors = tiny.model(kind), [mix.VECTORS.get(name) for name in names.split()]
     expected = [
         reference.greedy(model, prompt, [(vector, 1)] if vector else [], 14)
-        for prompt, vector in zip(tiny.PROMPTS, vectors, strict=True)
+        for prompt, vector in zip(PROMPTS, vectors, strict=True)
     ]
     stop = expected[0][1]
-    with Runner.of(model) as runner:
-        written = sample(runner, tiny.PROMPTS, torch.zeros(14, 3), top_k=5, steering=vectors, stop=[stop])
+    with Reader.of(model, tiny.tokenizer()) as reader:
+        written = sample(reader, PROMPTS, torch.zeros(14, 5), top_k=5, steering=vectors, stop=[stop])
     assert written == [row[: row.index(stop) + 1] if stop in row else row for row in expected]
 
 

@@ -65,8 +65,8 @@ def test_reasoning_inside_a_reply_is_not_read():
 @every_shape
 @pytest.mark.parametrize("call", [mean_centred, fit, tune])
 def test_the_librarys_own_samples_are_answers(shape, call):
-    model, tokenizer, seen = tiny.model(), templates.tokenizer(shape), []
-    model.model.embed_tokens.register_forward_hook(lambda module, args, output: seen.extend(args[0].tolist()))
+    model, tokenizer, seen = tiny.model("bloom"), templates.tokenizer(shape), []  # Bloom's prompts aren't packed
+    model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.extend(args[0].tolist()))
     options = {fit: {"steps": 1}, tune: {"samples": 2, "layers": [2]}}.get(call, {})
     call(model, tokenizer, list(map(chat, ASKS, REPLIES)), **options)
     texts = tokenizer.batch_decode(seen)

@@ -83,7 +83,8 @@ def test_apply_is_behind_to():
 def test_linear_pointwise_is_a_linear_layer():
     layer, inputs = nn.Linear(8, 4).requires_grad_(False), torch.ones(2, 3, 8)
     assert internals.HAS_ONEDNN
-    tiny.close(internals.onednn_linear(inputs, layer.weight, layer.bias), layer(inputs))
+    for weight in (layer.weight, internals.onednn_pack(layer.weight)):
+        tiny.close(internals.onednn_linear(inputs, weight, layer.bias), layer(inputs))
 
 
 def test_hf_hook_knows_the_execution_device():

@@ -45,8 +45,8 @@ def test_training_gives_the_same_vector(kind, rerouted, monkeypatch):
     tiny.close(dict(fast.directions), dict(fit(model, tokenizer, QUESTIONS, steps=3).directions), 1e-3)
 
 
-def test_other_precisions_keep_their_own_products(rerouted):
-    contrastive(tiny.model().bfloat16(), tiny.tokenizer(), PAIRS, [1])
+def test_float16_and_autocast_keep_their_own_products(rerouted):
+    contrastive(tiny.model().half(), tiny.tokenizer(), PAIRS, [1])
     with torch.autocast("cpu"):
         contrastive(tiny.model(), tiny.tokenizer(), PAIRS, [1])
     assert not rerouted
