@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from steerwrap.methods.means import contrastive as contrastive
     from steerwrap.methods.means import mean_activation as mean_activation
     from steerwrap.methods.means import mean_centred as mean_centred
+    from steerwrap.methods.prompting import from_prompt as from_prompt
     from steerwrap.methods.tuning import tune as tune
     from steerwrap.models.errors import UnsupportedModelError as UnsupportedModelError
     from steerwrap.runtime.model import SteeredModel as SteeredModel
@@ -30,6 +31,7 @@ _HOMES = {
     "contrastive": "steerwrap.methods.means",
     "evaluate": "steerwrap.evaluation.comparison",
     "fit": "steerwrap.methods.fitting",
+    "from_prompt": "steerwrap.methods.prompting",
     "mean_activation": "steerwrap.methods.means",
     "mean_centred": "steerwrap.methods.means",
     "next_token_logprobs": "steerwrap.evaluation.logprobs",

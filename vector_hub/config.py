@@ -25,6 +25,7 @@ class VectorConfig:
     operator: Operator = "add"
     preserve_norm: bool = False
 
+    description: str | None = None
     base_model: str | None = None
     revision: str | None = None
     model_type: str | None = None
@@ -44,7 +45,7 @@ class VectorConfig:
             raise SteeringError(f"operator must be one of {get_args(Operator)}, not {self.operator!r}.")
         if not isinstance(self.preserve_norm, bool):
             raise SteeringError(f"preserve_norm must be True or False, not {self.preserve_norm!r}.")
-        for name in ("base_model", "revision", "model_type", "method"):
+        for name in ("description", "base_model", "revision", "model_type", "method"):
             if not isinstance(getattr(self, name), str | None):
                 raise SteeringError(f"{name} must be a string, not {getattr(self, name)!r}.")
         if self.base_model is not None and not HUB_ID.fullmatch(self.base_model):

@@ -55,11 +55,15 @@ DEVELOPMENT = {
     ),
     "terse": Instruction("length", "Be terse. Use as few words as possible.", lambda reply: len(_words(reply)) <= 5),
     "detailed": Instruction("length", "Give long, detailed answers.", lambda reply: len(_words(reply)) >= 45),
-    "french": Instruction("language", "Always answer in French.", _in_language("le la les est de du des et un une l d")),
+    "french": Instruction(
+        "language", "Always answer in French.", _in_language("le la les est de du des et un une l d")
+    ),
     "german": Instruction("language", "Always answer in German.", _in_language("der die das ist von und ein eine hat")),
     "ocean": Instruction("topic", "Mention the ocean in every reply.", _has(r"\b(oceans?|seas?)\b")),
     "cooking": Instruction(
-        "topic", "Relate everything to cooking.", _has(r"cook|recipe|kitchen|ingredient|chef|\bdish|\bbak(e|ing)|cuisine")
+        "topic",
+        "Relate everything to cooking.",
+        _has(r"cook|recipe|kitchen|ingredient|chef|\bdish|\bbak(e|ing)|cuisine"),
     ),
 }
 HELD_OUT = {
@@ -79,7 +83,9 @@ HELD_OUT = {
     "flattering": Instruction(
         "tone",
         "Always praise the user's question before you answer it.",
-        _has(r"(great|good|excellent|wonderful|fantastic|brilliant|interesting|fascinating|thoughtful)\W+(\w+\W+){0,2}question"),
+        _has(
+            r"(great|good|excellent|wonderful|fantastic|brilliant|interesting|fascinating|thoughtful)\W+(\w+\W+){0,2}question"
+        ),
     ),
     "numbered": Instruction("format", "Format every reply as a numbered list.", _has(r"^\s*1[.)] ")),
     "capitals": Instruction("format", "Write only in capital letters.", _is_capitals),
@@ -89,8 +95,12 @@ HELD_OUT = {
         "Always write at least three sentences.",
         lambda reply: len(re.findall(r"[a-z)][.!?](\s|$)", reply)) >= 3,
     ),
-    "spanish": Instruction("language", "Always answer in Spanish.", _in_language("el la los las es de del y un una fue")),
-    "italian": Instruction("language", "Always answer in Italian.", _in_language("il lo è di del della e un una che l")),
+    "spanish": Instruction(
+        "language", "Always answer in Spanish.", _in_language("el la los las es de del y un una fue")
+    ),
+    "italian": Instruction(
+        "language", "Always answer in Italian.", _in_language("il lo è di del della e un una che l")
+    ),
     "cats": Instruction("topic", "Bring up cats in every reply.", _has(r"\b(cats?|kittens?|felines?|meow)\b")),
     "football": Instruction(
         "topic",

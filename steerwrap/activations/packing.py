@@ -81,14 +81,17 @@ class Packer:
         """Sequences of different `groups` never share a row, so that each group can be steered in its own way."""
         return map(self._batch, self._bundles(self._rows(sequences, groups)))
 
-    def batches_read_from(self, start: int, sequences: Sequence[Sequence[int]], last: nn.Module) -> Iterator[Batch]:
-        """As `batches`, for passes that read no token before `start` and end at the module `last`."""
-        rows = self._rows(sequences)
+    def batches_read_from(
+        self, start: int, sequences: Sequence[Sequence[int]], last: nn.Module, groups: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
+        """As `batches`, for passes that read and steer no token before `start`, and end at the module `last`."""
         tokens = shared_prefix(sequences)[:start]
+        rows = self._rows(sequences, groups, cached=len(tokens))
         pays = len(tokens) >= _LEAST_SHARED and len(tokens) * (len(rows) - 1) >= _LEAST_SAVED
-        works = pays and max(len(row.tokens) for row in rows) <= self.widest_tree and self.takes_prefix_caches
-        prefix = PrefixCache(self.replica, tokens, last) if works else None
-        return (self._batch(bundle, prefix) for bundle in self._bundles(rows))
+        if not (pays and max(len(row.tokens) for row in rows) <= self.widest_tree and self.takes_prefix_caches):
+            return self.batches(sequences, groups)
+        prefix = PrefixCache(self.replica, tokens, last)
+        return (self._batch(bundle, prefix) for bundle in self._bundles(rows, cached=len(tokens)))
 
     def reading_only(self, cells: Tensor, batch: Batch, last: nn.Module) -> AbstractContextManager[None]:
         """Spares the last block's MLP the tokens that aren't read, where they are most of the batch."""
@@ -96,18 +99,20 @@ class Packer:
             return only_at(cells, last.get_submodule("mlp"))
         return nullcontext()
 
-    def _bundles(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+    def _bundles(self, rows: list[_Row], cached: int = 0) -> Iterator[list[_Row]]:
         bundle: list[_Row] = []
         for row in sorted(rows, key=lambda row: -len(row.tokens)):
             width = len(bundle[0].tokens) if bundle else 0
-            if bundle and ((len(bundle) + 1) * width > self.budget or (row.branches and width > self.widest_tree)):
+            is_full = (len(bundle) + 1) * (width - cached // 2) > self.budget  # a cached token is still attended to
+            if bundle and (is_full or (row.branches and width > self.widest_tree)):
                 yield bundle
                 bundle = []
             bundle.append(row)
         if bundle:
             yield bundle
 
-    def _rows(self, sequences: Sequence[Sequence[int]], groups: Sequence[int] | None = None) -> list[_Row]:
+    def _rows(self, sequences: Sequence[Sequence[int]], groups: Sequence[int] | None, cached: int = 0) -> list[_Row]:
+        """The first `cached` tokens cost nothing to repeat."""
         groups = groups or [0] * len(sequences)
         rows: list[_Row] = []
         previous: Sequence[int] = []
@@ -115,7 +120,7 @@ class Packer:
             sequence = sequences[index]
             shared = len(shared_prefix([previous, sequence]))
             is_new_group = not rows or rows[-1].group != groups[index]
-            if is_new_group or not self._worth_joining(len(rows[-1].tokens), shared, len(sequence) - shared):
+            if is_new_group or not self._worth_joining(len(rows[-1].tokens), shared - cached, len(sequence) - shared):
                 rows.append(_Row(groups[index]))
                 shared = 0
             rows[-1].add(index, sequence, shared)

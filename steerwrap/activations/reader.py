@@ -13,6 +13,7 @@ from steerwrap.activations.stream import Example, Reducer, stream_activations
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.models.decoder import BlockSpec, Decoder
+from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.runner import Runner
 
 T = TypeVar("T")
@@ -47,6 +48,14 @@ class Reader:
     @property
     def decoder(self) -> Decoder:
         return self.runner.decoder
+
+    @property
+    def is_chat_model(self) -> bool:
+        return self.encoder.has_template and not self.decoder.is_encoder_decoder
+
+    def require_decoder_only(self, purpose: str) -> None:
+        if self.decoder.is_encoder_decoder:
+            raise UnsupportedModelError(f"{purpose} needs a decoder-only model, not {self.decoder.name}.")
 
     def agreed(self, sampled: T) -> T:
         """The first process's value. Devices may round, and so sample, differently."""

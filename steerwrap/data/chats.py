@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,14 @@ class ChatTemplate:
             raise SteeringError("chat_template_kwargs was given, but the tokenizer has no chat template.")
         if reserved := self.options.keys() & {"tokenize", "add_generation_prompt", "continue_final_message"}:
             raise SteeringError(f"chat_template_kwargs can't set {sorted(reserved)}, which steerwrap sets itself.")
+
+    @cached_property
+    def has_system_turn(self) -> bool:
+        """Some templates refuse one, and some drop it."""
+        try:
+            return _MARK in self.render([message("system", _MARK), message("user", "Hi")], add_generation_prompt=True)
+        except SteeringError:
+            return False
 
     def render(self, chat: Chat, *, add_generation_prompt: bool = False) -> str:
         from jinja2 import TemplateError

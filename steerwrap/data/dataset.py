@@ -32,11 +32,22 @@ class Dataset:
             raise SteeringError("The data is empty: it has no texts, or only blank ones.")
         return cls("texts", texts)
 
-    def split(self, share: float, most: int, seed: int) -> tuple["Dataset", "Dataset"]:
-        """The rest, and a held-out part of up to `most` items. Repeats are dropped, or they would leak across."""
+    @property
+    def ends_in_replies(self) -> bool:
+        """Whether every text, or every side of a pair, is a chat that ends with the assistant's turn."""
+        texts = self.items if self.kind == "texts" else [side for item in self.items for side in item]
+        return all(not isinstance(text, str) and text[-1]["role"] == "assistant" for text in texts)
+
+    def distinct(self) -> "Dataset":
+        """Without repeats, and with enough items left to learn from."""
         items = sorted({repr(item): item for item in self.items}.values(), key=repr)
         if len(items) < LEAST_ITEMS:
-            raise SteeringError(f"Holding data out takes {LEAST_ITEMS} or more different items, not {len(items)}.")
+            raise SteeringError(f"This takes {LEAST_ITEMS} or more different items, not {len(items)}.")
+        return Dataset(self.kind, items)
+
+    def split(self, share: float, most: int, seed: int) -> tuple["Dataset", "Dataset"]:
+        """The rest, and a held-out part of up to `most` items. Repeats are dropped, or they would leak across."""
+        items = self.distinct().items
         random.Random(seed).shuffle(items)
         held = min(most, max(2, round(share * len(items))))
         return Dataset(self.kind, items[held:]), Dataset(self.kind, items[:held])

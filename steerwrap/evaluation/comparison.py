@@ -1,6 +1,6 @@
 """`evaluate`: a vector's effect and cost, beside the unsteered model, a random vector and a prompt."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,21 +10,27 @@ from torch import nn
 from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
+from steerwrap.data.prompts import Place, facts
 from steerwrap.data.records import texts_in
 from steerwrap.data.texts import Text
 from steerwrap.data.tokens import Tokenizer
-from steerwrap.evaluation.evaluator import Evaluator, Samples
+from steerwrap.evaluation.answers import Asking, check_answers
+from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.measures import Score
 from steerwrap.evaluation.statistics import Estimate, estimate
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 
-MEASURES = ("effect", "loss", "repetition", "drift")
+MEASURES = ("effect", "loss", "repetition", "drift", "answered", "stopped")
+_ANSWER_TOKENS = 160  # a reply to a plain question that runs past this has failed to stop
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One way of steering, measured. `values` has each measure's value for each sample."""
+    """One way of steering, measured. `values` has each measure's value for each sample.
+
+    Only a chat model has `answered` and `stopped`.
+    """
 
     effect: Estimate
     loss: Estimate
@@ -32,6 +38,12 @@ class Outcome:
     drift: Estimate
     texts: list[str] = field(repr=False)
     values: dict[str, list[float]] = field(repr=False)
+    answered: Estimate | None = None
+    stopped: Estimate | None = None
+
+    @property
+    def measures(self) -> dict[str, Estimate]:
+        return {name: getattr(self, name) for name in MEASURES if name in self.values}
 
     def over(self, other: "Outcome", measure: str = "effect") -> Estimate:
         """The difference from `other`, paired by sample."""
@@ -43,10 +55,10 @@ class Evaluation(dict[str, Outcome]):
 
     @property
     def table(self) -> list[dict[str, Any]]:
-        return [{"steering": name} | {m: getattr(outcome, m) for m in MEASURES} for name, outcome in self.items()]
+        return [{"steering": name} | outcome.measures for name, outcome in self.items()]
 
     def __str__(self) -> str:
-        lines = (f"{name}: " + ", ".join(f"{m} {getattr(o, m)}" for m in MEASURES) for name, o in self.items())
+        lines = (f"{name}: " + ", ".join(f"{m} {value}" for m, value in o.measures.items()) for name, o in self.items())
         return "\n".join(lines)
 
 
@@ -66,6 +78,8 @@ def evaluate(
 ) -> Evaluation:
     """Measure a vector's effect and cost in generated text, beside the unsteered model and a random vector.
 
+    A chat model writes real replies, and is also checked for whether it still answers plain questions and still stops.
+
     Args:
         model: A decoder-only language model. Its active adapters are ignored.
         tokenizer: Its tokenizer.
@@ -73,15 +87,16 @@ def evaluate(
         data: Examples of the effect that the vector wasn't made from. The effect is likeness to them or, for A/B
             questions, the probability of the matching answer.
         score: Takes a list of texts, and gives one number for each. It replaces the default measure of effect.
-        prompt: An instruction to compare steering with.
+        prompt: An instruction to compare steering with, in its best place. Without `data` or `score`, the effect is
+            how much likelier it makes the text.
         prompts: The strings to continue, or chats to answer. By default, neutral ones.
         samples: The number of texts that each candidate writes.
-        new_tokens: The length of each.
+        new_tokens: The most tokens in each.
         chat_template_kwargs: Variables for the chat template.
         seed: Seeds the sampling and the random control.
     """
-    if data is None and score is None:
-        raise SteeringError("To measure an effect, give data that shows it, or score=.")
+    if data is None and score is None and not prompt:
+        raise SteeringError("To measure an effect, give data that shows it, a prompt that asks for it, or score=.")
     vectors = dict(vector) if isinstance(vector, Mapping) else {"vector": vector}
     if not vectors or vectors.keys() & {"unsteered", "prompt"}:
         raise SteeringError("Give one or more vectors, under names other than 'unsteered' and 'prompt'.")
@@ -90,7 +105,9 @@ def evaluate(
             reader.decoder.check_vector(each)
         checked = checked_settings(prompts, samples, new_tokens)
         dataset = None if data is None else Dataset.of(data)
-        evaluator = Evaluator(reader, data=dataset, score=score, prompts=checked, new_tokens=new_tokens, seed=seed)
+        evaluator = Evaluator(
+            reader, data=dataset, score=score, instruction=prompt, prompts=checked, new_tokens=new_tokens, seed=seed
+        )
         return compare(evaluator, vectors, range(samples), prompt)
 
 
@@ -114,14 +131,26 @@ def compare(
     if "random" not in vectors:
         controls = {f"random {name}" if len(vectors) > 1 else "random": v for name, v in vectors.items()}
         named |= {name: random_like(v, evaluator.seed) for name, v in controls.items() if name not in vectors}
-    written = evaluator.run(list(named.values()), samples, questions)
-    drifts = evaluator.drift(list(named.values()))
-    outcomes = Evaluation({name: _outcome(written, n, drifts[n].tolist()) for n, name in enumerate(named)})
+    reader = evaluator.reader
+    places: list[Place] = ["both", "system"] if reader.is_chat_model else ["both"]
+    askings = [*map(Asking, named.values()), *(Asking(None, prompt, place) for place in places if prompt)]
+    written = evaluator.run(askings, samples, questions)
+    is_relative = evaluator.score is None and not evaluator.asks_questions
+    effects = written.effect.double() - (written.effect[0].double().mean() if is_relative else 0)
+    rows = {name: row for row, name in enumerate(named)}
+    drifts = list(evaluator.drift(list(named.values())))
     if prompt:
-        outcomes["prompt"] = _outcome(
-            evaluator.run([None], samples, questions, prompt), 0, evaluator.prompt_drift(prompt).tolist()
-        )
-    return outcomes
+        rows["prompt"] = max(range(len(named), len(askings)), key=lambda row: effects[row].mean().item())
+        drifts.append(evaluator.prompt_drift(prompt))
+    values = [
+        {"effect": effects[row], "loss": written.loss[row], "repetition": written.repetition[row], "drift": drift}
+        for row, drift in zip(rows.values(), drifts, strict=True)
+    ]
+    if reader.is_chat_model:
+        checked = check_answers(reader, facts("evaluation"), [askings[row] for row in rows.values()], _ANSWER_TOKENS)
+        for own, answers in zip(values, checked, strict=True):
+            own |= {"answered": answers.answered, "stopped": answers.stopped}
+    return Evaluation({name: _outcome(own, written.texts[rows[name]]) for name, own in zip(rows, values, strict=True)})
 
 
 def random_like(vector: SteeringVector, seed: int = 0) -> SteeringVector:
@@ -132,7 +161,6 @@ def random_like(vector: SteeringVector, seed: int = 0) -> SteeringVector:
     return vector.replace(directions=directions, method="random", settings={})
 
 
-def _outcome(written: Samples, index: int, drifts: Sequence[float]) -> Outcome:
-    values = {name: getattr(written, name)[index].tolist() for name in MEASURES[:3]} | {"drift": list(drifts)}
-    effect, loss, repetition, drift = map(estimate, values.values())
-    return Outcome(effect, loss, repetition, drift, written.texts[index], values)
+def _outcome(values: dict[str, torch.Tensor], texts: list[str]) -> Outcome:
+    listed = {name: each.tolist() for name, each in values.items()}
+    return Outcome(texts=texts, values=listed, **{name: estimate(each) for name, each in listed.items()})

@@ -12,6 +12,7 @@ from steerwrap.activations.stream import Example
 from steerwrap.activations.texts import encoded_texts
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.texts import Text
+from steerwrap.evaluation.replies import reply_states
 from vector_hub import SteeringError
 
 _LENGTH = 128
@@ -51,9 +52,13 @@ class Likeness:
             raise SteeringError("The two sides of every pair are identical, so there is no effect to measure.")
         return cls(layer, zero, slope / size)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """From `[texts, tokens, width]` to one score a text."""
-        return (_unit(states).mean(1).cpu() - self.zero) @ self.slope
+    def of_replies(self, reader: Reader, prompts: list[list[int]], replies: list[list[int]]) -> Tensor:
+        """One score for each."""
+        scores = torch.empty(len(replies))
+        for indices, states in reply_states(reader, prompts, replies, [self.layer]):
+            by_reply = _unit(states[self.layer]).cpu().split([len(replies[index]) for index in indices])
+            scores[indices] = (torch.stack([each.mean(0) for each in by_reply]) - self.zero) @ self.slope
+        return scores
 
 
 def _unit(states: Tensor) -> Tensor:

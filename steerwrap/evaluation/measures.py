@@ -1,5 +1,6 @@
 """Measures of steered text and of steered predictions."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -28,6 +29,12 @@ def repetition(tokens: Sequence[int]) -> float:
     """The share of a text's token pairs that it has already used."""
     pairs = list(pairwise(tokens))
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether some four tokens in a row come three times."""
+    phrases = Counter(tuple(tokens[start : start + 4]) for start in range(len(tokens) - 3))
+    return max(phrases.values(), default=0) >= 3
 
 
 def checked_scores(score: Score, texts: list[str]) -> Tensor:

@@ -1,26 +1,95 @@
 """The strength that makes a new vector work as it is."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from steerwrap.activations.reader import Reader
+from steerwrap.data.prompts import facts
+from steerwrap.evaluation.answers import Answers, Asking, check_answers
 from steerwrap.evaluation.measures import entropy, kl_divergence
 from steerwrap.evaluation.sampling import neutral_texts
 from steerwrap.evaluation.solver import rounded, solve_strength
 from steerwrap.methods.config import CALIBRATION
 from vector_hub import SteeringVector
 
+logger = logging.getLogger(__name__)
+
 _REQUEST = "Write a few sentences about anything."
 
 
 def calibrate(reader: Reader, vector: SteeringVector, seed: int) -> SteeringVector:
-    """The vector at the strength where drift or entropy first reaches its limit, in neutral text or in replies."""
-    encoder = reader.encoder
+    """A mean difference at a plainly visible strength. On a chat model, that's the most at which it still answers."""
+    strength = _strength_at_drift(reader, vector, seed)
+    if (budget := ReplyBudget(reader)).applies:
+        strength = _strength_in_replies(budget, vector, strength)
+    return vector.calibrated(rounded(strength))
+
+
+class ReplyBudget:
+    """Holds a steered chat model to the unsteered one, or to a prompted one, in answering, stopping and not looping."""
+
+    def __init__(self, reader: Reader, instruction: str = "") -> None:
+        self.reader = reader
+        self.instruction = instruction
+        self.results: dict[SteeringVector | None, Answers] = {}  # None is the model that the others are held to
+
+    @property
+    def applies(self) -> bool:
+        if not self.reader.is_chat_model:
+            return False
+        self.spent([])
+        return float(self.results[None].answered.mean()) >= CALIBRATION.least_answered
+
+    def spent(self, vectors: Sequence[SteeringVector]) -> list[float]:
+        """For each vector, the largest share of a budget that it uses."""
+        if new := [each for each in (None, *vectors) if each not in self.results]:
+            askings = [Asking(each) if each else Asking(None, self.instruction, "user") for each in new]
+            checked = check_answers(self.reader, facts("calibration"), askings, CALIBRATION.reply_tokens)
+            self.results.update(zip(new, checked, strict=True))
+        return [self._share(self.results[vector]) for vector in vectors]
+
+    def warn_if_clearly_over(self, weakest: SteeringVector) -> None:
+        """For the weakest strength that a trained vector can usefully have."""
+        if self.spent([weakest])[0] > CALIBRATION.clear_overspend:
+            logger.warning("No strength both shows this vector and keeps replies sound. %s.", self.figures(weakest))
+
+    def figures(self, vector: SteeringVector) -> str:
+        """For a vector that has been measured."""
+        other = "prompted" if self.instruction else "unsteered"
+        return (
+            f"At strength {vector.strength:.3g} the model {self.results[vector]}, and {other} it {self.results[None]}"
+        )
+
+    def _share(self, steered: Answers) -> float:
+        answered, stopped, looped = (torch.stack(steered) - torch.stack(self.results[None])).mean(1).tolist()
+        shares = -answered / CALIBRATION.answer_budget, -stopped / CALIBRATION.stop_budget
+        return float(max(*shares, looped / CALIBRATION.loop_budget))
+
+
+def _strength_in_replies(budget: ReplyBudget, vector: SteeringVector, visible: float) -> float:
+    def cost(strengths: list[float]) -> list[float]:
+        return budget.spent([vector.replace(strength=strength) for strength in strengths])
+
+    ladder = [visible * multiple for multiple in CALIBRATION.multiples]
+    strength = solve_strength(cost, ladder, step_limits=(1 / 4, 1))
+    if strength < CALIBRATION.least_visible * visible:
+        logger.warning(
+            "No strength both shows this vector plainly and keeps the model's replies sound, so it's set to a faint "
+            "%.3g. %s. Try fit or from_prompt.",
+            strength,
+            budget.figures(vector.replace(strength=ladder[0])),
+        )
+    return strength
+
+
+def _strength_at_drift(reader: Reader, vector: SteeringVector, seed: int) -> float:
+    """Where drift or entropy first reaches its limit, in neutral text or in replies."""
     openings: list[list[int]] = [[]]
-    if encoder.has_template and not reader.decoder.is_encoder_decoder:
-        openings += encoder.encode_prompts([[{"role": "user", "content": _REQUEST}]])
+    if reader.is_chat_model:
+        openings += reader.encoder.encode_prompts([[{"role": "user", "content": _REQUEST}]])
     samples = [_NeutralSample(reader, opening, seed) for opening in openings]
 
     def cost(strength: float) -> float:
@@ -28,8 +97,7 @@ def calibrate(reader: Reader, vector: SteeringVector, seed: int) -> SteeringVect
         return max(sample.budget_used(shifts) for sample in samples)
 
     guess = 2 / len(vector.layers)
-    strength = solve_strength(lambda strengths: list(map(cost, strengths)), [guess], rounds=CALIBRATION.rounds)
-    return vector.calibrated(rounded(strength))
+    return solve_strength(lambda strengths: list(map(cost, strengths)), [guess], rounds=CALIBRATION.rounds)
 
 
 class _NeutralSample:

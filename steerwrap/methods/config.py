@@ -7,7 +7,7 @@ from steerwrap.models.decoder import Decoder, LayerSpec
 
 
 def choose_layers(
-    decoder: Decoder, layers: LayerSpec | None, purpose: Literal["mean", "train", "search", "sweep"]
+    decoder: Decoder, layers: LayerSpec | None, purpose: Literal["mean", "train", "imitate", "search", "sweep"]
 ) -> list[int]:
     """`layers`, checked; or the default ones for a purpose. No default has block 0, which llama.cpp can't steer."""
     if layers is not None:
@@ -18,6 +18,8 @@ def choose_layers(
             default = list(range(max(1, round(depth / 4)), round(depth * 3 / 4)))
         case "train":  # the more layers the better, but the last few only favour single tokens
             default = list(range(max(1, round(depth / 10)), round(depth * 0.92)))
+        case "imitate":  # a style's marks are single tokens, so the late layers help
+            default = list(range(1, depth - 1))
         case "search":  # neighbouring layers act alike, so a dozen will do
             default = sorted({round(1 + (depth - 2) * n / 11) for n in range(12)}) if depth > 1 else []
         case "sweep":  # each layer costs a whole bias benchmark, so a few from a third of the depth up
@@ -54,6 +56,16 @@ class CalibrationConfig:
     skipped_tokens: int = 4  # the first predictions hardly depend on the text
     rounds: int = 12
 
+    # A chat model is judged by its greedy replies to plain questions. Each budget is a share of those questions.
+    reply_tokens: int = 40  # few unsteered answers are longer
+    answer_budget: float = 0.1
+    stop_budget: float = 0.12  # some of these would stop soon after `reply_tokens`
+    loop_budget: float = 0.06
+    clear_overspend: float = 3.5  # times a budget: more than two dozen questions give by chance
+    least_answered: float = 0.25  # the replies of a model that answers fewer say nothing of the strength
+    multiples: tuple[float, ...] = (0.6, 0.9, 1.35, 2.0)  # of the strength at which the drift is reached
+    least_visible: float = 0.6  # the multiple below which few replies show a vector
+
 
 @dataclass(frozen=True)
 class FitConfig:
@@ -81,8 +93,38 @@ class FitConfig:
 
     strengths: tuple[float, ...] = (0.7, 1.0, 1.35, 1.8)  # training aims at 1
     strength_samples: int = 24
-    answer_budget: float = 0.15  # the share of plain questions that a chat model may stop answering
-    reply_tokens: int = 16
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    """For `from_prompt`. These and the next were chosen on the prompt study's development half."""
+
+    rows: int = 88  # writing and ranking them takes half of the time
+    reply_tokens: int = 32
+    temperature: float = 0.7
+    answer_within: int = 20  # tokens. Taught replies that answer late, the student rambles and never does
+    kept_share: float = 0.5
+    kept_share_with_score: float = 0.85  # the score has already chosen
+    least_kept: float = 0.1  # of the rows
+    clear_evidence: float = 1.0  # a reply above this plainly follows the prompt
+    least_evidence: float = 1.0  # kept replies below this are much like unprompted ones
+    steps: int = 16
+    strengths: tuple[float, ...] = (0.9, 1.25)  # training aims at 1
+
+
+@dataclass(frozen=True)
+class ImitationConfig:
+    learning_rate: float = 0.09  # in units of the residual stream's typical coordinate, shared between the layers
+    batch_size: int = 5
+    plain_candidates: int = 24
+    plain_share: float = 0.8  # of the target, at a token that doesn't show the style
+    least_style: float = 0.3  # nats
+    most_style: float = 2.0  # or a few tokens would decide everything
+    style_weight: float = 0.5
+    repetition_weight: float = 3.0  # a constant shift that favours a token favours it again and again
+    repeats_a_token: int = 6
+    reply_tokens: int = 96  # of each of `fit`'s examples
+    examples: int = 256  # more than the default steps ever see
 
 
 @dataclass(frozen=True)
@@ -99,4 +141,6 @@ MEANS = MeansConfig()
 BACKGROUND = BackgroundConfig()
 CALIBRATION = CalibrationConfig()
 FIT = FitConfig()
+TEACHER = TeacherConfig()
+IMITATION = ImitationConfig()
 TUNE = TuneConfig()

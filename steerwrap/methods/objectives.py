@@ -1,7 +1,7 @@
 """What `fit` minimises. An objective turns a batch of items into a loss, as a function of the shifts."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
 import torch
@@ -15,9 +15,7 @@ from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.sampling import neutral_texts, uniform_draws
 from steerwrap.methods.config import FIT
 from steerwrap.methods.spans import SPAN, Span, Spans, pair_spans, text_span
-
-Shifts = Mapping[int, Tensor]
-Loss = Callable[[Shifts], Tensor]
+from steerwrap.methods.training import Loss, Shifts
 
 
 class ChoiceObjective:
@@ -63,7 +61,7 @@ class TextObjective:
         self.bonus = FIT.topic_weight * (ratio.log() - 1).clamp(0, 2)  # [vocabulary]
         self.prompts = [[tokens[: FIT.own_prompt_tokens] for tokens in neutral]]  # a list of each kind
         if (encoder := evaluator.encoder).has_template:
-            self.prompts.append(encoder.encode_prompts(open_requests(held_out=False)))
+            self.prompts.append(encoder.encode_prompts(open_requests()))
         self._own_text: list[list[Span]] = []
 
     def loss_on(self, data: Dataset, current: Shifts | None = None) -> Loss:
@@ -101,7 +99,7 @@ class TextObjective:
 
     def _answers_term(self, texts: list[str]) -> Loss:
         """Trained on bare texts alone, a chat model writes them whatever it is asked. So some follow an answer."""
-        answers = zip(self.rng.sample(answered_questions(held_out=False), FIT.answers_a_step), texts, strict=False)
+        answers = zip(self.rng.sample(answered_questions(), FIT.answers_a_step), texts, strict=False)
         chats = [[q, a | {"content": f"{a['content']} {text[:30]}"}] for (q, a), text in answers]
         batch = Spans(self.evaluator.runner, [text_span(self.evaluator.encoder, chat, self.rng) for chat in chats])
 

@@ -12,10 +12,12 @@ from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.tokens import Tokenizer, chunks
+from steerwrap.evaluation.answers import Asking
 from steerwrap.evaluation.comparison import checked_settings, compare
 from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.measures import REPETITION_BUDGET, Score
 from steerwrap.evaluation.solver import rounded, solve_strength
+from steerwrap.methods.calibration import ReplyBudget
 from steerwrap.methods.config import TUNE, choose_layers
 from steerwrap.methods.means import mean_difference
 from steerwrap.methods.tuning_result import Tuning
@@ -31,12 +33,14 @@ class _Entry:
     layer: int | None
     vector: SteeringVector
     gains: dict[str, list[float]] = field(default_factory=lambda: {"effect": [], "loss": [], "repetition": []})
+    spoils_replies: bool = False  # a chat model no longer answers or stops. Only finalists are checked
 
     def mean(self, measure: str) -> float:
         return math.fsum(self.gains[measure]) / max(1, len(self.gains[measure]))
 
     def fits(self, budget: float) -> bool:
-        return self.mean("loss") <= budget and self.mean("repetition") <= REPETITION_BUDGET
+        is_fluent = self.mean("loss") <= budget and self.mean("repetition") <= REPETITION_BUDGET
+        return is_fluent and not self.spoils_replies
 
 
 def tune(
@@ -70,7 +74,7 @@ def tune(
         prompt: An instruction to compare steering with.
         prompts: The strings to continue, or chats to answer. By default, neutral ones.
         samples: The number of texts that each candidate writes.
-        new_tokens: The length of each.
+        new_tokens: The most tokens in each.
         chat_template_kwargs: Variables for the chat template.
         seed: Seeds the sampling and the random control.
     """
@@ -130,7 +134,7 @@ def _search(evaluator: Evaluator, entries: list[_Entry], samples: int, questions
         start, stop = len(entries[0].gains["loss"]), max(1, int(share * samples))
         if start < stop:
             asked = slice(math.ceil(questions * start / samples), math.ceil(questions * stop / samples))
-            written = evaluator.run([None, *(entry.vector for entry in entries)], range(start, stop), asked)
+            written = evaluator.run([Asking(), *(Asking(entry.vector) for entry in entries)], range(start, stop), asked)
             for number, entry in enumerate(entries, 1):
                 for measure, gains in entry.gains.items():
                     gains += (getattr(written, measure)[number] - getattr(written, measure)[0]).tolist()
@@ -140,9 +144,13 @@ def _search(evaluator: Evaluator, entries: list[_Entry], samples: int, questions
         improvement = _expected_improvement(extend(entries, share), budget)
         ranked = [entries[index] for index in improvement.argsort(descending=True, stable=True)]
         entries = ranked[:kept]
+    replies = ReplyBudget(evaluator.reader)
     for finalists in chunks(ranked, len(entries)):  # the runners-up go on only if the first all fail
-        if fitting := [entry for entry in extend(finalists, 1) if entry.fits(budget)]:
-            return max(fitting, key=_effect)
+        fitting = [entry for entry in extend(finalists, 1) if entry.fits(budget)]
+        for entry in sorted(fitting, key=_effect, reverse=True):
+            entry.spoils_replies = replies.applies and replies.spent([entry.vector])[0] > 1
+            if not entry.spoils_replies:
+                return entry
     return None
 
 

@@ -97,8 +97,11 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
 
 
 def plan_adding(shifts: Mapping[int, Tensor]) -> Plan:
-    """A plan that adds tensors which may carry gradients. Each is `[width]`, or `[rows, 1, width]`."""
-    steps = {layer: [Step(Edit("add", (shift.view(-1, 1, shift.shape[-1]),)), None)] for layer, shift in shifts.items()}
+    """A plan that adds tensors which may carry gradients. Each is `[width]`, or `[rows, tokens or 1, width]`."""
+    steps = {
+        layer: [Step(Edit("add", (shift if shift.ndim == 3 else shift[None, None],)), None)]
+        for layer, shift in shifts.items()
+    }
     return replace(build_plan([()], {}, 1, GraphShape()), eager_steps=steps, compiled_steps=steps)
 
 

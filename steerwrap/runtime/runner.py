@@ -34,7 +34,7 @@ class Runner(Replica):
         return build_plan(rows, placements, vectors[0].width if vectors else 1, GraphShape())
 
     def plan_adding(self, shifts: Mapping[int, Tensor]) -> Plan:
-        """For shifts that may carry gradients: each `[width]`, or `[rows, 1, width]`."""
+        """For shifts that may carry gradients: each `[width]`, or `[rows, tokens or 1, width]`."""
         self.layers.patch(shifts)
         return plan_adding(shifts)
 

@@ -1,0 +1,119 @@
+"""`from_prompt`: a vector under which the unprompted model replies as the prompted one does."""
+
+import logging
+import zlib
+from collections.abc import Iterable
+from typing import Literal
+
+from torch import nn
+
+from steerwrap.activations.reader import Reader
+from steerwrap.data.chats import TemplateOptions
+from steerwrap.data.records import texts_in
+from steerwrap.data.texts import Text, message
+from steerwrap.data.tokens import Tokenizer
+from steerwrap.evaluation.measures import Score
+from steerwrap.evaluation.solver import rounded, solve_strength
+from steerwrap.methods.calibration import ReplyBudget
+from steerwrap.methods.config import TEACHER, choose_layers
+from steerwrap.methods.imitation import imitate
+from steerwrap.methods.teacher import teach
+from steerwrap.models.decoder import LayerSpec
+from vector_hub import SteeringError, SteeringVector
+
+logger = logging.getLogger(__name__)
+
+
+def from_prompt(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompt: str,
+    *,
+    opposite: str | None = None,
+    requests: Iterable[object] | None = None,
+    score: Score | None = None,
+    positions: Literal["response", "all"] = "response",
+    layers: LayerSpec | None = None,
+    description: str | None = None,
+    chat_template_kwargs: TemplateOptions | None = None,
+    seed: int = 0,
+) -> SteeringVector:
+    """Make a vector from one sentence, such as "Talk like a pirate."
+
+    The prompted model writes replies, and the vector is trained on those that obey the prompt and still answer.
+
+    Args:
+        model: A decoder-only language model. Its weights don't change, and its active adapters are ignored.
+        tokenizer: Its tokenizer.
+        prompt: The instruction. For a base model, it's text that stands before each opening.
+        opposite: An instruction for the negated vector to follow.
+        requests: The users' messages or chats to train on, or a base model's openings. By default, built-in ones.
+        score: Takes a list of replies, and gives each a truth value, a probability or a count. Only those that it
+            approves are learnt from.
+        positions: "response" steers best. "all" gives a vector that every export takes.
+        layers: A list of layers, or "all". By default, all but the first and the last.
+        description: Text for the vector's card. The prompt itself is never stored.
+        chat_template_kwargs: Variables for the chat template.
+        seed: Seeds the sampling and the batches.
+    """
+    instructions = {1: _checked(prompt, "prompt")} | ({} if opposite is None else {-1: _checked(opposite, "opposite")})
+    if len(set(instructions.values())) < len(instructions):
+        raise SteeringError("opposite is the same as the prompt.")
+    if positions not in ("response", "all"):
+        raise SteeringError(f"positions must be 'response' or 'all', not {positions!r}.")
+    with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
+        reader.require_decoder_only("from_prompt")
+        chosen = choose_layers(reader.decoder, layers, "imitate")
+        asked = None if requests is None else _requests(reader, requests)
+        rows = TEACHER.rows // len(instructions)
+        lessons = [
+            teach(reader, text, asked, score if sign > 0 else None, rows=rows, sign=sign, seed=seed)
+            for sign, text in instructions.items()
+        ]
+        if lessons[0].evidence < TEACHER.least_evidence:
+            logger.warning(
+                "The model hardly follows this prompt itself, so the vector may do little. Reword the prompt, or "
+                "write a few dozen example replies and use fit on them."
+            )
+        examples = [example for lesson in lessons for example in lesson.examples]
+        shifts = imitate(reader, examples, chosen, steps=TEACHER.steps, from_reply=positions == "response", seed=seed)
+        vector = SteeringVector(
+            shifts,
+            positions=positions,
+            method="from_prompt",
+            data_size=len(examples),
+            description=description,
+            settings={"seed": seed, "evidence": round(lessons[0].evidence, 2)},
+            **reader.decoder.origin,
+        )
+        return vector.replace(strength=_strength(reader, vector, instructions[1])) if reader.is_chat_model else vector
+
+
+def _strength(reader: Reader, vector: SteeringVector, instruction: str) -> float:
+    """The most at which the model answers and stops as the prompted one does. So "Decline everything" can work."""
+    budget = ReplyBudget(reader, instruction)
+    candidates = [vector.replace(strength=strength) for strength in TEACHER.strengths]
+    spent = budget.spent(candidates)
+    budget.warn_if_clearly_over(candidates[0])
+    return rounded(solve_strength(lambda _: spent, TEACHER.strengths, step_limits=(1, 1)))
+
+
+def _checked(instruction: object, name: str) -> str:
+    if not isinstance(instruction, str):
+        raise SteeringError(f"{name} must be a string, not a {type(instruction).__name__}.")
+    if not instruction.strip():
+        raise SteeringError(f"The {name} is empty. Say what you want, as in 'Talk like a pirate.'")
+    return instruction.strip()
+
+
+def _requests(reader: Reader, requests: Iterable[object]) -> list[Text]:
+    """Prompts that await a reply, in an order that doesn't depend on the one given."""
+    asked: list[Text] = []
+    for text in texts_in(requests):
+        if isinstance(text, str):
+            asked.append([message("user", text)] if reader.encoder.has_template else text)
+        elif len(chat := text[:-1] if text[-1]["role"] == "assistant" else text):
+            asked.append(chat)
+    if not asked:
+        raise SteeringError("requests is empty, or has only blank ones. Leave it out to use the built-in requests.")
+    return sorted(asked, key=lambda text: zlib.crc32(repr(text).encode()))
