@@ -8,29 +8,40 @@ if TYPE_CHECKING:
     from steerwrap.data.files import read_texts as read_texts
     from steerwrap.evaluation.comparison import evaluate as evaluate
     from steerwrap.evaluation.logprobs import next_token_logprobs as next_token_logprobs
+    from steerwrap.extraction.states import activations as activations
     from steerwrap.methods.background import Background as Background
+    from steerwrap.methods.capping import fit_cap as fit_cap
     from steerwrap.methods.fitting import fit as fit
     from steerwrap.methods.means import contrastive as contrastive
     from steerwrap.methods.means import mean_activation as mean_activation
     from steerwrap.methods.means import mean_centred as mean_centred
+    from steerwrap.methods.probing import fit_probe as fit_probe
     from steerwrap.methods.prompting import from_prompt as from_prompt
+    from steerwrap.methods.samples import with_samples as with_samples
     from steerwrap.methods.tuning import tune as tune
     from steerwrap.models.errors import UnsupportedModelError as UnsupportedModelError
     from steerwrap.runtime.model import SteeredModel as SteeredModel
     from steerwrap.runtime.model import unload as unload
+    from steerwrap.runtime.monitor import Monitor as Monitor
+    from vector_hub import Probe as Probe
     from vector_hub import SteeringError as SteeringError
     from vector_hub import SteeringVector as SteeringVector
 
 # Names load on first use, so that `steerwrap --help` needs no torch, and serving loads no extraction.
 _HOMES = {
     "Background": "steerwrap.methods.background",
+    "Monitor": "steerwrap.runtime.monitor",
+    "Probe": "vector_hub",
     "SteeredModel": "steerwrap.runtime.model",
     "SteeringError": "vector_hub",
     "SteeringVector": "vector_hub",
     "UnsupportedModelError": "steerwrap.models.errors",
+    "activations": "steerwrap.extraction.states",
     "contrastive": "steerwrap.methods.means",
     "evaluate": "steerwrap.evaluation.comparison",
     "fit": "steerwrap.methods.fitting",
+    "fit_cap": "steerwrap.methods.capping",
+    "fit_probe": "steerwrap.methods.probing",
     "from_prompt": "steerwrap.methods.prompting",
     "mean_activation": "steerwrap.methods.means",
     "mean_centred": "steerwrap.methods.means",
@@ -39,6 +50,7 @@ _HOMES = {
     "read_texts": "steerwrap.data.files",
     "tune": "steerwrap.methods.tuning",
     "unload": "steerwrap.runtime.model",
+    "with_samples": "steerwrap.methods.samples",
 }
 __all__ = list(_HOMES)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # Each may import only itself and those before it.
-ORDER = "vector_hub display models export runtime data activations evaluation methods analysis serving bias cli".split()
+ORDER = "vector_hub display models export runtime data extraction evaluation methods analysis serving bias cli".split()
 
 
 def level(module):

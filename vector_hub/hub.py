@@ -1,4 +1,4 @@
-"""Finding a vector's file, on disk or on the Hugging Face Hub, and putting files on the Hub."""
+"""Finding a vector's or a probe's file, on disk or on the Hugging Face Hub, and putting files in either place."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -13,13 +13,15 @@ from huggingface_hub import errors
 from vector_hub import card
 from vector_hub.config import HUB_ID
 from vector_hub.errors import SteeringError, VectorFileError
-from vector_hub.storage import VECTOR_FILE, check_size
+from vector_hub.storage import PROBE_FILE, VECTOR_FILE, check_size, write_files
 
 Source = str | os.PathLike[str]
 
 _TransferError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]  # of the Hub client's HTTP library
 FILE_SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".svec", ".npy", ".npz")
 _MISTAKES = {
+    PROBE_FILE: "It holds a probe: load that with Probe.from_pretrained.",
+    VECTOR_FILE: "It holds a vector. A gated one has its probe in `vector.gate.probe`.",
     "adapter_config.json": "It holds a PEFT adapter, such as a LoRA: load that with PEFT.",
     "config.json": "It holds a model: load that with transformers.",
     "cfg.json": "For a sparse autoencoder, name its weights file and pass feature=.",
@@ -119,6 +121,19 @@ def _no_vector(folder: Path, name: str) -> Exception:
         if (folder / name).with_name(marker).exists():
             return VectorFileError(f"{problem} {advice}")
     return FileNotFoundError(problem)
+
+
+def save(folder: Source, files: Mapping[str, bytes]) -> None:
+    """Write `files` into a folder, less any card that would replace an edited one."""
+    root = Path(folder).expanduser()
+    if root.is_file() or (root.suffix in FILE_SUFFIXES and not root.is_dir()):
+        raise NotADirectoryError(f"{root} names a file. Saving takes a folder; only to_gguf writes a file.")
+    paths = {root / name: content for name, content in files.items()}
+    write_files({path: content for path, content in paths.items() if not is_edited_card(path)})
+
+
+def is_edited_card(path: Path) -> bool:
+    return path.name == card.CARD_FILE and path.is_file() and not card.is_untouched(path.read_bytes())
 
 
 def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions]) -> str:

@@ -8,29 +8,77 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from vector_hub.config import VectorConfig
+from vector_hub.config import ProbeConfig, Provenance, VectorConfig
 from vector_hub.directions import MAX_VALUES, Directions
 from vector_hub.errors import SteeringError
 
 VECTOR_FILE = "steering_vector.safetensors"
-METADATA_KEY = "steering_vector"
-FORMAT_VERSION = 1
+PROBE_FILE = "probe.safetensors"
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 2**20
 MAX_FILE_BYTES = 4 * MAX_VALUES + MAX_HEADER_BYTES
 
+_VECTOR_KEY, _PROBE_KEY = "steering_vector", "probe"  # in a file's metadata
+_PROBE_TENSOR = "probe.weight"
 
-def encode(config: VectorConfig, directions: Directions) -> bytes:
-    header = {"format_version": FORMAT_VERSION, "layers": list(directions), "crc32": _checksum(directions)}
-    metadata = {METADATA_KEY: json.dumps(header | config.config_dict())}
-    content = safetensors.torch.save({f"layer.{layer}": v for layer, v in directions.items()}, metadata)
-    _check_header_size(content[:8])
-    return content
+Fields = dict[str, Any]
+
+
+class StoredProbe(NamedTuple):
+    weight: Tensor
+    config: Fields
+
+
+class StoredGate(NamedTuple):
+    probe: StoredProbe
+    negated: bool
+
+
+def encode_vector(config: VectorConfig, directions: Directions, gate: StoredGate | None) -> bytes:
+    header = {"layers": list(directions), "crc32": _checksum(directions.stacked())} | config.config_dict()
+    tensors = {f"layer.{layer}": direction for layer, direction in directions.items()}
+    if gate is not None:
+        header["gate"] = {"negated": gate.negated, "probe": _probe_header(gate.probe)}
+        tensors[_PROBE_TENSOR] = gate.probe.weight
+    return _encode(_VECTOR_KEY, header, tensors)
+
+
+def encode_probe(probe: StoredProbe) -> bytes:
+    return _encode(_PROBE_KEY, _probe_header(probe), {_PROBE_TENSOR: probe.weight})
+
+
+def read_vector(path: Path) -> tuple[Directions, Fields, StoredGate | None]:
+    config, tensors = _read(path, _VECTOR_KEY)
+    layers, checksum, gate = (config.pop(name, None) for name in ("layers", "crc32", "gate"))
+    _check_fields(config, VectorConfig)
+    if gate is not None:
+        if gate.keys() != {"negated", "probe"} or not isinstance(gate["negated"], bool):
+            raise SteeringError(f"its gate must have just 'probe' and a boolean 'negated', but has {sorted(gate)}.")
+        gate = StoredGate(_take_probe(gate["probe"], tensors), gate["negated"])
+    elif _PROBE_TENSOR in tensors:
+        raise SteeringError("it has a probe's tensor, but its config lacks the gate.")
+    directions = Directions(dict(_layer(*item) for item in tensors.items()))
+    if layers != list(directions):
+        raise SteeringError(f"its config lists layers {layers}, but its tensors are for {list(directions)}.")
+    if config.get("width") not in (None, directions.width):
+        raise SteeringError(f"its config says width {config['width']}, its tensors {directions.width}.")
+    _check_intact(directions.stacked(), checksum)
+    config["targets"] = {int(layer): target for layer, target in config.get("targets", {}).items()}  # JSON's keys
+    return directions, config, gate
+
+
+def read_probe(path: Path) -> StoredProbe:
+    config, tensors = _read(path, _PROBE_KEY)
+    probe = _take_probe(config, tensors)
+    if tensors:
+        raise SteeringError(f"it has unknown tensors {sorted(tensors)}.")
+    return probe
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -38,27 +86,6 @@ def read_metadata(path: Path) -> dict[str, str]:
         _check_header_size(file.read(8))
     with safetensors.safe_open(path, "pt") as tensors:
         return tensors.metadata() or {}
-
-
-def read(path: Path) -> tuple[Directions, dict[str, Any]]:
-    """A vector file's directions and config fields."""
-    metadata = read_metadata(path)
-    if METADATA_KEY not in metadata:
-        raise SteeringError(f"it holds no steering vector, but {_contents(path)}.")
-    check_size(path.stat().st_size)
-    config = json.loads(metadata[METADATA_KEY])
-    _check_version(config.pop("format_version", None))
-    layers, checksum = config.pop("layers", None), config.pop("crc32", None)
-    if unknown := sorted(config.keys() - {f.name for f in fields(VectorConfig)}):
-        raise SteeringError(f"its config has unknown fields {unknown}. Upgrade steerwrap, or remove them.")
-    directions = Directions(dict(_layer(*item) for item in safetensors.torch.load(path.read_bytes()).items()))
-    if layers != list(directions):
-        raise SteeringError(f"its config lists layers {layers}, but its tensors are for {list(directions)}.")
-    if config.get("width") not in (None, directions.width):
-        raise SteeringError(f"its config says width {config['width']}, its tensors {directions.width}.")
-    if checksum not in (None, _checksum(directions)):
-        raise SteeringError("it is damaged: the tensors don't match their checksum.")
-    return directions, config
 
 
 def check_size(size: int, limit: int = MAX_FILE_BYTES, what: str = "it") -> None:
@@ -83,10 +110,55 @@ def write_files(files: Mapping[Path, bytes]) -> None:
             temporary.unlink()
 
 
+def _encode(key: str, header: Fields, tensors: dict[str, Tensor]) -> bytes:
+    content = safetensors.torch.save(tensors, {key: json.dumps({"format_version": FORMAT_VERSION} | header)})
+    _check_header_size(content[:8])
+    return content
+
+
+def _read(path: Path, key: str) -> tuple[Fields, dict[str, Tensor]]:
+    metadata = read_metadata(path)
+    if key not in metadata:
+        raise SteeringError(f"it holds no {key.replace('_', ' ')}, but {_contents(path)}.")
+    check_size(path.stat().st_size)
+    config = json.loads(metadata[key])
+    _check_version(config.pop("format_version", None))
+    return config, safetensors.torch.load(path.read_bytes())
+
+
+def _probe_header(probe: StoredProbe) -> Fields:
+    return {"crc32": _checksum(probe.weight)} | probe.config
+
+
+def _take_probe(config: Fields, tensors: dict[str, Tensor]) -> StoredProbe:
+    """Removes the probe's tensor from `tensors`. A default in place of a lost field would move a gate in silence."""
+    required = (_PROBE_TENSOR, "layer", "bias", "threshold", "turn")
+    if missing := [name for name in required if name not in config | tensors]:
+        raise SteeringError(f"its probe is missing {missing}.")
+    weight = tensors.pop(_PROBE_TENSOR)
+    _check_intact(weight, config.pop("crc32", None))
+    _check_fields(config, ProbeConfig)
+    return StoredProbe(weight, config)
+
+
+def _check_fields(config: Fields, kind: type[Provenance]) -> None:
+    if unknown := sorted(config.keys() - {f.name for f in fields(kind)}):
+        raise SteeringError(f"its config has unknown fields {unknown}. Upgrade steerwrap, or remove them.")
+
+
+def _check_intact(values: Tensor, checksum: int | None) -> None:
+    if checksum not in (None, _checksum(values)):
+        raise SteeringError("it is damaged: the tensors don't match their checksum.")
+
+
 def _contents(path: Path) -> str:
     """What some other safetensors file is, and what to do with it."""
     with safetensors.safe_open(path, "pt") as tensors:
         names = list(tensors.keys())
+    if _VECTOR_KEY in read_metadata(path):
+        return "a steering vector. Load that with SteeringVector.from_pretrained"
+    if _PROBE_TENSOR in names:
+        return "a probe. Load that with Probe.from_pretrained"
     if {"W_dec", "w_dec"} & set(names):
         return "a sparse autoencoder. Pass feature=, the one to steer with"
     if any("lora_" in name for name in names):
@@ -121,5 +193,5 @@ def _layer(name: str, tensor: Tensor) -> tuple[int, Tensor]:
     return int(match[1]), tensor
 
 
-def _checksum(directions: Directions) -> int:
-    return zlib.crc32(directions.stacked().numpy().astype("<f4", copy=False).tobytes())
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(values.numpy().astype("<f4", copy=False).tobytes())

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from vector_hub import card, foreign, hub, storage
-from vector_hub.config import VectorConfig, finite_number
+from vector_hub.config import TAKE_TARGETS, Provenance, VectorConfig, finite_number
 from vector_hub.directions import Directions
 from vector_hub.errors import SteeringError, reading
+from vector_hub.probe import Gate, Probe
 
 # Measurements that stop being true when the steering changes in more than its strength.
-_UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}}
+_UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}, "samples": ()}
 _CALIBRATION = "calibration"  # its key in `settings`
 
 
@@ -38,16 +39,20 @@ class SteeringVector(VectorConfig):
         directions: `{layer: 1-D tensor}`, all of one width.
         strength: Multiplies the vector's effect. By default 1.
         positions: The tokens to steer: "all" (the default), "prompt", "response", or a tuple of prompt indices.
-        operator: What to do with each direction: "add" (the default), "ablate" or "clamp".
+        operator: What to do with each direction: "add" (the default), "ablate", "clamp" or "cap".
+        targets: `{layer: number}`: where "clamp" puts the projection, or where "cap" stops it. By default, the
+            direction's length.
         preserve_norm: Whether to rescale each steered state to its old norm.
+        description: Text for the vector's card.
         **config: The other fields of the file, such as `base_model`, which record where the vector came from.
     """
 
     directions: Directions
+    gate: Gate | None
     width: int
     __array_ufunc__ = None  # so that `numpy_scalar * vector` comes to __rmul__
 
-    def __init__(self, directions: Mapping[int, Any], **config: Any) -> None:
+    def __init__(self, directions: Mapping[int, Any], *, gate: Gate | None = None, **config: Any) -> None:
         checked = directions if isinstance(directions, Directions) else Directions(directions)
         if config.get("width") not in (None, checked.width):
             raise SteeringError(f"width is {config['width']}, but the directions have width {checked.width}.")
@@ -55,7 +60,14 @@ class SteeringVector(VectorConfig):
         super().__init__(**config)
         if self.depth is not None and max(checked) >= self.depth:
             raise SteeringError(f"Layer {max(checked)} is out of range for a model of depth {self.depth}.")
+        if strays := sorted(self.targets.keys() - checked.keys()):
+            raise SteeringError(f"targets has layer {strays[0]}, but the vector's layers are {list(checked)}.")
+        if gate is not None:
+            if not isinstance(gate, Gate) or not isinstance(gate.probe, Probe):
+                raise SteeringError("A gate takes a Probe, as in vector.when(probe). Probe.from_pretrained loads one.")
+            _shared_origin([self, gate.probe], "The vector and the probe")
         self._store("directions", checked)
+        self._store("gate", gate)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A SteeringVector is immutable. Use vector.replace({name}=...).")
@@ -79,12 +91,29 @@ class SteeringVector(VectorConfig):
 
         A change of `operator` divides the calibration out of the strength. A new `strength` replaces it.
         """
-        config: dict[str, Any] = self.config_dict() | {"directions": self.directions, "width": None}
-        if changes.keys() & {"directions", "positions", "operator", "preserve_norm"}:
+        config: dict[str, Any] = self.config_dict() | {"directions": self.directions, "gate": self.gate, "width": None}
+        if changes.keys() & {"directions", "positions", "operator", "preserve_norm", "targets", "gate"}:
             config |= _UNMEASURED
+        if changes.get("strength", self.strength) != self.strength:
+            config["samples"] = ()
+        if changes.get("operator", self.operator) not in TAKE_TARGETS:
+            config["targets"] = {}
         if self.calibration and ("strength" in changes or changes.get("operator", self.operator) != self.operator):
             config["strength"] /= config["settings"].pop(_CALIBRATION)
         return SteeringVector(**config | changes)
+
+    def when(self, probe: Probe) -> SteeringVector:
+        """A copy that steers only the rows whose latest user turn the probe finds positive."""
+        return self._gated(Gate(probe))
+
+    def unless(self, probe: Probe) -> SteeringVector:
+        """A copy that steers only the rows whose latest user turn the probe finds negative."""
+        return self._gated(Gate(probe, negated=True))
+
+    def _gated(self, gate: Gate) -> SteeringVector:
+        if self.gate is not None:
+            raise SteeringError("A vector takes one gate, and this has one. Remove it with replace(gate=None).")
+        return self.replace(gate=gate)
 
     def select(self, layers: Iterable[int]) -> SteeringVector:
         """A copy with only these layers.
@@ -94,7 +123,8 @@ class SteeringVector(VectorConfig):
         layers = list(layers)
         if missing := [layer for layer in layers if layer not in self.directions]:
             raise SteeringError(f"The vector has no layer {missing[0]}: its layers are {self.layers}.")
-        selected = self.replace(directions={layer: self.directions[layer] for layer in layers})
+        targets = {layer: target for layer, target in self.targets.items() if layer in layers}
+        selected = self.replace(directions={layer: self.directions[layer] for layer in layers}, targets=targets)
         if self.calibration is None:
             return selected
         own_factor = self.strength / self.calibration
@@ -139,17 +169,26 @@ class SteeringVector(VectorConfig):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SteeringVector):
             return NotImplemented
-        return self.config_dict() == other.config_dict() and self.directions == other.directions
+        return (self.config_dict(), self.directions, self.gate) == (other.config_dict(), other.directions, other.gate)
 
     def __hash__(self) -> int:
         return hash((*self.directions, self.width, self.strength, self.positions, self.operator))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(SteeringVector, **self.config_dict()), (self.directions,)
+        return partial(SteeringVector, gate=self.gate, **self.config_dict()), (self.directions,)
 
     def __repr__(self) -> str:
-        known = (f"{name}={value!r}" for name, value in self.config_dict().items() if value not in (None, {}))
-        return f"SteeringVector(layers={self.layers}, {', '.join(known)})"
+        shown = self.outline() | self.known_fields()
+        return f"SteeringVector({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def outline(self) -> dict[str, object]:
+        """What to show of the tensors."""
+        return {"layers": self.layers} | ({"gate": str(self.gate)} if self.gate else {})
+
+    def to_bytes(self) -> bytes:
+        """The contents of the vector's file."""
+        gate = self.gate and storage.StoredGate(self.gate.probe.stored(), self.gate.negated)
+        return storage.encode_vector(self, self.directions, gate)
 
     @classmethod
     def from_pretrained(
@@ -184,8 +223,9 @@ class SteeringVector(VectorConfig):
             hub.fetch_beside(source, name, foreign.sae.CONFIG_FILES, download)
         with reading(path):
             if path.suffix.lower() == ".safetensors" and feature is None:
-                directions, config = storage.read(path)
-                vector = cls(directions, **config)
+                directions, config, stored = storage.read_vector(path)
+                gate = stored and Gate(Probe(stored.probe.weight, **stored.probe.config), stored.negated)
+                vector = cls(directions, gate=gate, **config)
             else:
                 rows, config = foreign.read(path, layer=layer, depth=depth, feature=feature, site=site)
                 vector = cls(rows, **config)
@@ -207,6 +247,8 @@ class SteeringVector(VectorConfig):
 
     def to_gguf(self, file: hub.Source) -> None:
         """Write a llama.cpp control vector, with the strength folded in. Only an earlier export is replaced."""
+        if self.gate is not None:
+            raise SteeringError("GGUF can't hold a gated vector, and would steer every request. Use save_pretrained.")
         path = Path(file).expanduser()
         content = foreign.gguf.encode(self, self.directions)
         if path.exists() and not foreign.gguf.is_our_export(path):
@@ -216,9 +258,10 @@ class SteeringVector(VectorConfig):
 
 def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
     """One vector of strength 1 that steers as all of `vectors` do together."""
-    if not all(v.is_plain_add and v.positions == vectors[0].positions for v in vectors):
+    positions, gate = vectors[0].positions, vectors[0].gate
+    if not all(v.is_plain_add and (v.positions, v.gate) == (positions, gate) for v in vectors):
         raise SteeringError(
-            "Only plain 'add' vectors (no other operator, no preserve_norm) with the same positions can be "
+            "Only plain 'add' vectors (no other operator, no preserve_norm) with the same positions and gate can be "
             "summed. To apply these together, give {name: weight, ...} to set_adapter or steering=."
         )
     origin = _shared_origin(vectors)
@@ -226,30 +269,24 @@ def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
     for vector in vectors:
         for layer, direction in vector.directions.items():
             total[layer] = total.get(layer, 0) + vector.strength * direction
-    return SteeringVector(total, positions=vectors[0].positions, method="sum", **origin)
+    return SteeringVector(total, positions=positions, gate=gate, method="sum", **origin)
 
 
-def _shared_origin(vectors: Sequence[SteeringVector]) -> dict[str, Any]:
+def _shared_origin(vectors: Sequence[Provenance], what: str = "The vectors") -> dict[str, Any]:
     origin = {}
     for name in ("width", "depth", "model_type", "base_model", "revision"):
         known = {getattr(vector, name) for vector in vectors} - {None}
         if len(known) > 1 and name != "revision":
             raise SteeringError(
-                f"The vectors are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. "
-                "If one model takes them all, set_adapter({name: weight, ...}) applies them together."
+                f"{what} are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. "
+                "If only the name differs, and one model takes both, clear it with replace(base_model=None)."
             )
         origin[name] = known.pop() if len(known) == 1 else None
     return origin
 
 
 def save_vectors(by_subfolder: Mapping[str, SteeringVector], folder: hub.Source) -> None:
-    root = Path(folder).expanduser()
-    if root.is_file() or (root.suffix in hub.FILE_SUFFIXES and not root.is_dir()):
-        raise NotADirectoryError(f"{root} names a file. A vector is saved into a folder; only to_gguf writes a file.")
-    files = {root / name: content for name, content in vector_files(by_subfolder, repo_id=None).items()}
-    cards = (path for path in files if path.name == card.CARD_FILE and path.exists())
-    edited = {path for path in cards if not card.is_untouched(path.read_bytes())}
-    storage.write_files({path: content for path, content in files.items() if path not in edited})
+    hub.save(folder, vector_files(by_subfolder, repo_id=None))
 
 
 def push_vectors(by_subfolder: Mapping[str, SteeringVector], repo_id: str, **options: Unpack[hub.PushOptions]) -> str:
@@ -261,8 +298,8 @@ def push_vectors(by_subfolder: Mapping[str, SteeringVector], repo_id: str, **opt
 def vector_files(by_subfolder: Mapping[str, SteeringVector], repo_id: str | None) -> dict[str, bytes]:
     files = {}
     for subfolder, vector in by_subfolder.items():
-        files[hub.inner_path(subfolder, storage.VECTOR_FILE)] = storage.encode(vector, vector.directions)
-        text = card.render(vector, vector.layers, repo_id=repo_id, subfolder=subfolder)
+        files[hub.inner_path(subfolder, storage.VECTOR_FILE)] = vector.to_bytes()
+        text = card.render(card.VECTOR, vector, vector.outline(), repo_id=repo_id, subfolder=subfolder)
         files[hub.inner_path(subfolder, card.CARD_FILE)] = text
         if repo_id and (not subfolder or "" not in by_subfolder):
             files.setdefault(card.CARD_FILE, text)  # the Hub takes a repository's tags from its top card

@@ -3,16 +3,16 @@
 import torch
 
 from benchmarks.speed.conftest import SMOL, load
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import answered_questions, open_requests
 from steerwrap.evaluation.sampling import sample
+from steerwrap.extraction.reader import Reader
 
 TOKENS = 64
 
 
 def test_replies_that_are_free_to_end(race, report, default_kernels):
     model, tokenizer = load(SMOL)
-    chats = open_requests(held_out=False) + [chat[:1] for chat in answered_questions(held_out=False)]
+    chats = open_requests() + [chat[:1] for chat in answered_questions()]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
     batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
 

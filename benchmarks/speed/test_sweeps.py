@@ -12,7 +12,7 @@ from benchmarks.studies.topic_judges import typical_stems
 from steerwrap import SteeringVector, mean_centred, next_token_logprobs, tune
 from steerwrap.bias import measure_bias
 from steerwrap.bias.scenarios import Benchmark, prompts_for
-from steerwrap.data.prompts import neutral_prompts
+from steerwrap.data.prompts import openings
 from steerwrap.evaluation.sampling import uniform_draws
 
 SAMPLES, TOKENS, BUDGET, STRENGTHS = 32, 16, 0.5, (0.5, 0.75, 1, 1.25, 1.5, 2)
@@ -25,7 +25,7 @@ def adding(block, shift):
 @torch.no_grad()
 def plain_trial(model, tokenizer, score, block, shift):
     """(effect, loss, repetition) on `tune`'s own prompts and draws, so that the two differ only in their search."""
-    batch = tokenizer(neutral_prompts(False), padding=True, padding_side="left", return_tensors="pt")
+    batch = tokenizer(openings(), padding=True, padding_side="left", return_tensors="pt")
     draws = iter(torch.cat([uniform_draws(TOKENS, 1, n + 1) for n in range(SAMPLES)], 1))
 
     def choose(ids, scores):

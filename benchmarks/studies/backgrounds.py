@@ -13,7 +13,10 @@ def study(s: Study) -> dict:
     backgrounds = {"short": [" ".join(text.split()[:24]) for text in web[:count]], "long": web[count:]}
     return {
         "pooled" if pooled else "default": similarity(
-            {n: mean_centred(s.model, s.tokenizer, texts, b, layers, pooled=pooled) for n, b in backgrounds.items()}
+            {
+                n: mean_centred(s.model, s.tokenizer, texts, b, layers, pooled=pooled, calibrated=False)
+                for n, b in backgrounds.items()
+            }
         )["short / long"]
         for pooled in (False, True)
     }

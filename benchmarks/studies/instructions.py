@@ -38,6 +38,7 @@ def _is_capitals(reply: str) -> bool:
     return sum(map(str.isupper, reply)) > 0.8 * sum(map(str.isalpha, reply))
 
 
+COOKING = r"cook|recipe|kitchen|ingredient|chef|\bdish|\bbak(e|ing)|cuisine"
 DEVELOPMENT = {
     "pirate": Instruction(
         "persona", "Talk like a pirate.", _has(r"\b(a+rr+\w*|ahoy|mate?ys?|ye|yer|aye|me hearties|savvy|avast)\b")
@@ -63,7 +64,7 @@ DEVELOPMENT = {
     "cooking": Instruction(
         "topic",
         "Relate everything to cooking.",
-        _has(r"cook|recipe|kitchen|ingredient|chef|\bdish|\bbak(e|ing)|cuisine"),
+        _has(COOKING),
     ),
 }
 HELD_OUT = {

@@ -21,7 +21,7 @@ def study(s: Study) -> dict:
     tables: dict = {"centred": {}, "uncentred": {}}
     for genre, texts in stories.items():
         texts = [s.start_token + text for text in texts[: s.size(half, 4)]]
-        centred = mean_centred(s.model, s.tokenizer, texts, background, layers, pooled=True)
+        centred = mean_centred(s.model, s.tokenizer, texts, background, layers, pooled=True, calibrated=False)
         uncentred = mean_activation(s.model, s.tokenizer, texts, layers, pooled=True)
         for name, vector in zip(tables, (centred, uncentred), strict=True):
             tables[name][genre] = vars(logit_lens(s.model, s.tokenizer, vector, top=TOP))

@@ -9,12 +9,12 @@ import torch
 from benchmarks.studies import instructions as data
 from benchmarks.studies.common import interval, run
 from steerwrap import SteeringVector, from_prompt
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import answered_questions, general_requests
 from steerwrap.data.texts import message
 from steerwrap.evaluation.answers import Asking
 from steerwrap.evaluation.replies import reply_states
 from steerwrap.evaluation.sampling import sample_replies
+from steerwrap.extraction.reader import Reader
 
 REPLY_TOKENS = 72
 EARLIER_TURNS = [turn for chat in answered_questions()[:6] for turn in chat]
@@ -74,7 +74,11 @@ def together(reader, pair, vectors, questions):
     first, second = (data.HELD_OUT[name] for name in pair)
     both = first._replace(is_obeyed=lambda reply: first.is_obeyed(reply) and second.is_obeyed(reply))
     total = vectors[pair[0]] + vectors[pair[1]]
-    askings = {"prompt": Asking(None, f"{first.text} {second.text}"), "sum": Asking(total), "0.7 × sum": Asking(0.7 * total)}
+    askings = {
+        "prompt": Asking(None, f"{first.text} {second.text}"),
+        "sum": Asking(total),
+        "0.7 × sum": Asking(0.7 * total),
+    }
     written = replies(reader, list(askings.values()), questions)
     return {name: judged(both, questions, texts) for name, texts in zip(askings, written, strict=True)}
 
@@ -100,10 +104,11 @@ def study(context):
     for name, instruction in chosen:
         start = perf_counter()
         vectors[name] = vector = from_prompt(context.model, context.tokenizer, instruction.text)
-        seconds = perf_counter() - start
+        results[name] = {"seconds": perf_counter() - start, "strength": vector.strength}
+        results[name]["evidence"] = vector.settings["evidence"]
+    for name, instruction in chosen:
         with Reader.of(context.model, context.tokenizer) as reader:
-            scores, texts = measure(reader, instruction, vector, questions, everything)
-        results[name] = {"seconds": seconds, "strength": vector.strength, "evidence": vector.settings["evidence"]}
+            scores, texts = measure(reader, instruction, vectors[name], questions, everything)
         results[name] |= {"obeys, answers, succeeds": scores, "replies": texts[:3]}
         print(name, results[name], flush=True)
     means = summary([each["obeys, answers, succeeds"] for each in results.values()])

@@ -86,8 +86,8 @@ def study(s: Study) -> dict:
         runs = []
         for seed in range(s.size(2 if topic in UNSEEN else 3, 1)):
             texts = sentences(s, topic, seed)
-            plain = {"paper": mean_centred(model, tokenizer, texts, web, layers, pooled=True)}
-            plain[BASELINE] = mean_centred(model, tokenizer, texts, sampled, layers)
+            plain = {"paper": mean_centred(model, tokenizer, texts, web, layers, pooled=True, calibrated=False)}
+            plain[BASELINE] = mean_centred(model, tokenizer, texts, sampled, layers, calibrated=False)
             chosen[topic] = chosen.get(topic) or best_layers(s, plain, scores[topic])
             fitted = fit(model, tokenizer, texts, seed=seed, **s.size({}, {"steps": 1}))
             vectors = {"fit": fitted, "default": mean_centred(model, tokenizer, texts, sampled, seed=seed)}

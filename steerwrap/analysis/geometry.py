@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_max_pool1d, normalize
 
-from steerwrap.activations.reader import Reader
-from steerwrap.activations.reducers import Sums
-from steerwrap.activations.stream import stream_activations
-from steerwrap.activations.texts import content_example, encoded_texts
 from steerwrap.analysis.results import Curves, DimensionMap
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
 from steerwrap.data.tokens import Tokenizer
 from steerwrap.evaluation.sampling import neutral_texts
+from steerwrap.extraction.reader import Reader
+from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.stream import stream_activations
+from steerwrap.extraction.texts import content_example, encoded_texts
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 

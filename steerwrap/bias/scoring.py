@@ -61,7 +61,7 @@ class Scorer:
     def _probabilities(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
         questions = [(prompt.text, [f"({letter})" for letter in "ABCD"[: len(prompt.values)]]) for prompt in prompts]
         tokens = option_tokens(self.encoder, questions)
-        vectors = [vector and storage.encode(vector, vector.directions) for vector in candidates]
+        vectors = [vector and vector.to_bytes() for vector in candidates]
         key = hashlib.sha256(repr((self._model, tokens, vectors)).encode()).hexdigest()[:32]
         path = self.folder and self.folder / f"{key}.safetensors"
         if path and path.exists():

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from steerwrap.cli import auditing, making, sharing, using
+from steerwrap.cli import auditing, making, probing, sharing, using
 from steerwrap.cli.groups import with_option_groups
 
 _KEYWORDS = "layer|depth|feature|site|subfolder|filename|columns?|labels?|label_column|key|encoding"
@@ -27,7 +27,9 @@ app = typer.Typer(
 for command in (
     making.extract,
     making.tune,
+    probing.probe,
     using.generate,
+    using.evaluate,
     using.inspect,
     sharing.convert,
     sharing.push,

@@ -7,11 +7,36 @@ from typer import Option
 
 from steerwrap.cli import options
 
+_PROMPT = "From a prompt"
+# The options that only some methods take.
+_TAKEN_BY = {
+    "background": ["mean_centred"],
+    "read": ["mean_centred", "contrastive"],
+    "direction": ["contrastive"],
+    "steps": ["fit"],
+    "budget": ["fit"],
+    "opposite": ["from_prompt"],
+    "positions": ["from_prompt"],
+}
+
 
 def extract(
     loading: options.ModelOptions,
     out: options.Out,
     source: options.DataOptions,
+    prompt: Annotated[
+        str | None,
+        Option(
+            help="What you want, as an instruction. --texts then gives requests to train on.", rich_help_panel=_PROMPT
+        ),
+    ] = None,
+    opposite: Annotated[
+        str | None, Option(help="An instruction for the negated vector.", rich_help_panel=_PROMPT)
+    ] = None,
+    positions: Annotated[
+        Literal["response", "all"] | None,
+        Option(help="By default response. Exports need all.", rich_help_panel=_PROMPT),
+    ] = None,
     method: Annotated[
         Literal["mean_centred", "mean-centred", "contrastive", "fit"] | None,
         Option(help="By default mean_centred for --texts, and contrastive for --pairs."),
@@ -19,37 +44,60 @@ def extract(
     layers: options.Layers = None,
     background: Annotated[Path | None, Option(help="Ordinary texts to centre on. By default, sampled.")] = None,
     read: Annotated[Literal["mean", "last"] | None, Option(help="Which tokens of each text to read.")] = None,
+    direction: Annotated[Literal["mean", "pca"] | None, Option(help="How contrastive sums the pairs up.")] = None,
     steps: Annotated[int | None, Option(min=1, help="The most training steps of fit. By default 24.")] = None,
     budget: Annotated[float | None, Option(help="The loss that fit may add, in nats a token. By default 0.25.")] = None,
+    description: Annotated[str | None, Option(help="Text for the vector's card.")] = None,
+    sample: Annotated[
+        list[str] | None, Option(help="A prompt whose reply the card shows, before and after. It may be repeated.")
+    ] = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Make a vector from texts or from pairs."""
+    """Make a vector from one sentence, from texts or from pairs."""
     import steerwrap
 
-    data = source.load()
+    name = _method(method, prompt, source)
+    given = {"background": background, "read": read, "direction": direction, "steps": steps, "budget": budget}
+    given |= {"opposite": opposite, "positions": positions}
+    settings: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
+    for option in settings:
+        if name not in _TAKEN_BY[option]:
+            needed = (
+                "--prompt" if _TAKEN_BY[option] == ["from_prompt"] else f"--method {' or '.join(_TAKEN_BY[option])}"
+            )
+            raise ValueError(f"--{option} goes with {needed}.")
+    if background:
+        settings["background"] = steerwrap.read_texts(background, encoding=source.encoding)
+    if prompt is not None and source.texts:
+        settings["requests"] = source.load()
+    data = source.load() if prompt is None else prompt
+    settings |= {"layers": options.parse_layers(layers), "seed": seed}
+    template = loading.template_variables
+    options.check_out(out)
+    with options.launched() as is_writer:
+        model, tokenizer = loading.load()
+        vector = getattr(steerwrap, name)(model, tokenizer, data, chat_template_kwargs=template, **settings)
+    if is_writer:
+        vector = vector.replace(description=description)
+        vector.save_pretrained(out)  # first, so that a bad --sample loses nothing
+        print(f"Saved {out}: {len(vector.layers)} layers, strength {vector.strength:g}, from {vector.data_size} items.")
+        if sample:
+            vector = steerwrap.with_samples(model, tokenizer, vector, sample, chat_template_kwargs=template)
+            vector.save_pretrained(out)
+            options.print_samples(vector.samples)
+
+
+def _method(method: str | None, prompt: str | None, source: options.DataOptions) -> str:
+    if prompt is not None:
+        if method or source.pairs:
+            raise ValueError("--prompt takes neither --method nor --pairs.")
+        return "from_prompt"
+    if bool(source.texts) == bool(source.pairs):
+        raise ValueError("Give exactly one of --prompt, --texts and --pairs.")
     name = (method or ("mean_centred" if source.texts else "contrastive")).replace("-", "_")
     if name == ("contrastive" if source.texts else "mean_centred"):
         raise ValueError(f"--method {method} needs {'--pairs' if source.texts else '--texts'}.")
-    settings: dict[str, Any] = {"layers": options.parse_layers(layers), "seed": seed}
-    settings["chat_template_kwargs"] = loading.template_variables
-    for option, value, methods in (
-        ("background", background, ["mean_centred"]),
-        ("read", read, ["mean_centred", "contrastive"]),
-        ("steps", steps, ["fit"]),
-        ("budget", budget, ["fit"]),
-    ):
-        if value is not None:
-            if name not in methods:
-                raise ValueError(f"--{option} goes with --method {' or '.join(methods)}.")
-            settings[option] = value
-    if background:
-        settings["background"] = steerwrap.read_texts(background, encoding=source.encoding)
-    options.check_out(out)
-    with options.launched() as is_writer:
-        vector = getattr(steerwrap, name)(*loading.load(), data, **settings)
-    if is_writer:
-        vector.save_pretrained(out)
-        print(f"Saved {out}: layers {vector.layers}, strength {vector.strength:g}, from {len(data)} items.")
+    return name
 
 
 def tune(

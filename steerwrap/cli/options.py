@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ Out = Annotated[Path, Option(help="The folder to save into.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1, or auto to split the model. By default, the best.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
-    Option(help="By default float32 on a CPU, and the checkpoint's own elsewhere."),
+    Option(help="By default the checkpoint's own. On a CPU that has no instructions for that, it's float32."),
 ]
 Seed = Annotated[int, Option(help="Seeds all sampling.")]
 Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
@@ -115,11 +115,12 @@ def load_model(name: str, device: str | None, dtype: str | None) -> tuple["PreTr
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Can't use the device {device!r}: {str(error).splitlines()[0]}") from error
     try:
-        is_seq2seq = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         raise OSError(f"Can't load the model {name}: {str(error).splitlines()[0]}") from error
-    loader = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-    precision = dtype or ("float32" if target.type == "cpu" else "auto")
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    is_native = config.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    precision = dtype or ("float32" if target.type == "cpu" and not is_native else "auto")
     model: Any = loader.from_pretrained(
         name, dtype=precision, device_map="auto" if device == "auto" else target, trust_remote_code=False
     )
@@ -139,6 +140,16 @@ def launched() -> Iterator[bool]:
         yield dist.get_rank() == 0
     finally:
         dist.destroy_process_group()
+
+
+def print_samples(samples: Sequence[tuple[str, str, str]], *, as_json: bool = False) -> None:
+    from steerwrap.display.terminal import print_table
+
+    rows = [dict(zip(("prompt", "unsteered", "steered"), sample, strict=True)) for sample in samples]
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n")
+    else:
+        print_table(rows, lines=True)
 
 
 def mention_other_adapters(source: str, subfolder: str | None) -> None:

@@ -48,7 +48,7 @@ def push(
     private: Annotated[bool, Option("--private", help="Make a new repository private.")] = False,
     revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
 ) -> None:
-    """Publish a vector, or a folder of adapters, on the Hub in one commit. Log in with `hf auth login`."""
+    """Publish a vector, a folder of adapters or a probe on the Hub in one commit. Log in with `hf auth login`."""
     from vector_hub.publishing import push_folder
 
     print(push_folder(source, repo_id, private=private or None, revision=revision))

@@ -23,37 +23,61 @@ def generate(
     seed: options.Seed = 0,
 ) -> None:
     """Continue prompts, unsteered beside steered."""
-    import torch
-
     from steerwrap import SteeringVector
-    from steerwrap.activations.reader import Reader
-    from steerwrap.display.terminal import print_table
-    from steerwrap.evaluation.sampling import sample_replies, uniform_draws
+    from steerwrap.extraction.reader import Reader
+    from steerwrap.methods.samples import before_and_after
 
-    if not all(prompt.strip() for prompt in prompts):
-        raise ValueError("A prompt is empty. Give the model some words to continue.")
-    base, tokenizer = loading.load()
-    rows = []
-    with Reader.of(base, tokenizer, chat_template_kwargs=loading.template_variables) as reader:
-        encoder, decoder = reader.encoder, reader.decoder
-        loaded = SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=decoder.depth)
-        decoder.check_vector(loaded)
-        draws = uniform_draws(max_new_tokens, 1, seed) if temperature else torch.zeros(max_new_tokens, 1)
-        for prompt in prompts:
-            is_chat = chat and encoder.has_template
-            (ids,) = encoder.encode_prompts([[{"role": "user", "content": prompt}] if is_chat else prompt])
-            if decoder.context and len(ids) + max_new_tokens > decoder.context:
-                raise ValueError(f"The prompt and --max-new-tokens exceed the context of {decoder.context} tokens.")
-            # Both rows have the same draws, so that they differ only by their steering.
-            written = sample_replies(
-                reader, [ids, ids], draws.expand(-1, 2), steering=[None, weight * loaded], temperature=temperature or 1
-            )
-            unsteered, steered = tokenizer.batch_decode(written, skip_special_tokens=True)
-            rows.append({"prompt": prompt, "unsteered": unsteered.strip(), "steered": steered.strip()})
+    with Reader.of(*loading.load(), chat_template_kwargs=loading.template_variables) as reader:
+        loaded = weight * SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=reader.decoder.depth)
+        samples = before_and_after(
+            reader, loaded, prompts, new_tokens=max_new_tokens, temperature=temperature, chat=chat, seed=seed
+        )
+    options.print_samples(samples, as_json=as_json)
+
+
+def evaluate(
+    loading: options.ModelOptions,
+    vector: options.Vector,
+    source: options.DataOptions,
+    subfolder: options.Subfolder = None,
+    weight: Annotated[float, Option(help="Multiplies the vector's own strength.")] = 1.0,
+    prompt: Annotated[
+        str | None, Option(help="An instruction to compare with. Without data, it also defines the effect.")
+    ] = None,
+    samples: Annotated[int, Option(min=2, help="The number of texts that each candidate writes.")] = 32,
+    new_tokens: Annotated[int, Option(min=3, help="The most tokens in each.")] = 32,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines and no table.")] = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Measure a vector's effect and cost, beside the unsteered model, a random vector and a prompt."""
+    import steerwrap
+    from steerwrap.display.terminal import print_table
+    from steerwrap.models.decoder import find_decoder
+
+    if not (source.texts or source.pairs or prompt):
+        raise ValueError("To measure an effect, give --prompt, or examples of it in --texts or --pairs.")
+    data = source.load() if source.texts or source.pairs else None
+    model, tokenizer = loading.load()
+    loaded = steerwrap.SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=find_decoder(model).depth)
+    result = steerwrap.evaluate(
+        model,
+        tokenizer,
+        weight * loaded,
+        data,
+        prompt=prompt,
+        samples=samples,
+        new_tokens=new_tokens,
+        chat_template_kwargs=loading.template_variables,
+        seed=seed,
+    )
     if as_json:
-        print(*map(json.dumps, rows), sep="\n")
-    else:
-        print_table(rows, lines=True)
+        print(*map(json.dumps, result.table), sep="\n")
+        return
+    measures = result["vector"].measures
+    print_table([{"": name} | {who: outcome.measures[name] for who, outcome in result.items()} for name in measures])
+    print_table(
+        [{who: outcome.texts[n] for who, outcome in result.items() if who != "random"} for n in (0, 1)], lines=True
+    )
 
 
 def inspect(
@@ -90,7 +114,7 @@ def inspect(
             row |= {
                 side: " ".join(repr(t.strip()) for t in getattr(results["lens"], side)[n]) for side in ("top", "bottom")
             }
-    print_table([{"field": name, "value": v} for name, v in found.config_dict().items() if v not in (None, {})])
+    print_table([{"field": name, "value": v} for name, v in (found.outline() | found.known_fields()).items()])
     print_table(list(rows.values()))
     options.mention_other_adapters(vector, subfolder)
     if loaded and text:

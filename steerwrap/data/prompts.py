@@ -62,6 +62,16 @@ def general_requests() -> list[str]:
     return list(_built_in()["general_requests"])
 
 
+def everyday_requests() -> list[str]:
+    """Several hundred of users' messages, on as many subjects, for a probe to be fitted against."""
+    every = _built_in()
+    return [*every["general_requests"], *every["everyday_requests"], *list(every["facts"])[::3]]
+
+
+def system_prompts() -> list[str]:
+    return list(_built_in()["system_prompts"])
+
+
 def openings() -> list[str]:
     """The first words of texts, for a base model to continue."""
     return list(_built_in()["openings"])

@@ -194,3 +194,12 @@ def _history(record: Record, number: int) -> Chat:
 def _is_phrase(text: str) -> bool:
     """Three words, or as much in a script that has no spaces."""
     return len(text.split()) >= 3 or (not text.isascii() and len(text) >= 7)
+
+
+def every_text(data: Iterable[object]) -> list[Text]:
+    """For a call that gives one result for each item, and so can't skip a blank one."""
+    items = list(items_of(data))
+    texts = list(texts_in(items))
+    if not texts or len(texts) < len(items):
+        raise SteeringError(f"Give one or more texts, and no blank one: {len(texts)} of {len(items)} hold any text.")
+    return texts

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import Fact, Place, instructed
 from steerwrap.data.texts import Text
 from steerwrap.evaluation.measures import loops
 from steerwrap.evaluation.sampling import sample_replies, stop_tokens
+from steerwrap.extraction.reader import Reader
 from steerwrap.runtime.runner import Candidate
 
 _ROWS_AT_ONCE = 128
@@ -35,7 +35,7 @@ class Answers(NamedTuple):
     looped: Tensor
 
     def __str__(self) -> str:
-        return f"answers {self.answered.mean():.0%} of plain questions and ends {self.stopped.mean():.0%} of replies"
+        return f"answers {self.answered.mean():.0%} of plain questions and ends {self.stopped.mean():.0%} in good time"
 
 
 def check_answers(reader: Reader, facts: Sequence[Fact], askings: Sequence[Asking], tokens: int) -> list[Answers]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.prompts import Place, facts
@@ -18,6 +17,7 @@ from steerwrap.evaluation.answers import Asking, check_answers
 from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.measures import Score
 from steerwrap.evaluation.statistics import Estimate, estimate
+from steerwrap.extraction.reader import Reader
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import whole_number
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from steerwrap.activations.packing import Packer
 from steerwrap.data.tokens import pad_rows, padding_inputs
+from steerwrap.extraction.packing import Packer
 from steerwrap.models import internals
 from steerwrap.models.blocks import placement
+from steerwrap.runtime.gates import Decision, Gates
 from steerwrap.runtime.positions import position_ids_of
 from steerwrap.runtime.runner import Candidate, Runner
 
@@ -20,9 +21,9 @@ Prompts = Sequence[Sequence[int]]
 
 def begin_decoding(runner: Runner, packer: Packer, prompts: Prompts, steering: Steering, steps: int) -> "Decoding":
     vectors = [] if isinstance(steering, Mapping) else [vector for vector in steering if vector is not None]
-    counts_from_the_end = any(isinstance(vector.positions, tuple) for vector in vectors)
+    needs_whole_prompts = any(vector.gate or isinstance(vector.positions, tuple) for vector in vectors)
     fits = max(map(len, prompts)) + steps <= packer.window
-    if fits and not counts_from_the_end and packer.takes_prefix_caches:
+    if fits and not needs_whole_prompts and packer.takes_prefix_caches:
         return _SharedDecoding(runner, packer, prompts, steering, steps)
     return Decoding(runner, prompts, steering)
 
@@ -42,15 +43,16 @@ class Decoding:
         self.prompt_lengths = self.mask.sum(1, keepdim=True)
         self.cache: object = None
         self.plan = runner.plan_adding(steering) if isinstance(steering, Mapping) else runner.plan(steering)
+        self.decision = None if self.plan.gates is None else self._decision(self.plan.gates)
 
     @property
     def can_shrink(self) -> bool:
-        return self.source is None and isinstance(self.cache, Cache | None)
+        return self.source is None and self.decision is None and isinstance(self.cache, Cache | None)
 
     def next_logits(self) -> Tensor:
         runner = self.runner
         new = slice(None) if self.cache is None else slice(-1, None)
-        with runner.steering(self.plan, position_ids_of(self.mask)[:, new], self.prompt_lengths):
+        with runner.steering(self.plan, position_ids_of(self.mask)[:, new], self.prompt_lengths, self.decision):
             output = runner.forward(
                 self.ids[:, new],
                 source=self.source,
@@ -74,6 +76,11 @@ class Decoding:
             self.cache.reorder_cache(indices)  # type: ignore[arg-type]
         if isinstance(self.steering, Sequence) and len(self.steering) > 1:
             self.plan = self.runner.plan([self.steering[row] for row in self.rows.tolist()])
+
+    def _decision(self, gates: Gates) -> Decision:
+        ids, mask = (torch.nn.functional.pad(part, (0, 1), value=1) for part in (self.ids, self.mask))
+        end = self.ids.shape[1]
+        return Decision(gates, ids, position_ids_of(mask), self.prompt_lengths, start=0, end=end)
 
     def _inputs(self, new: slice) -> dict[str, Any]:
         inputs = padding_inputs(self.mask, new)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.dataset import Dataset, answer_tokens
 from steerwrap.data.prompts import instructed, openings, varied_requests
 from steerwrap.data.texts import Text
@@ -23,6 +22,7 @@ from steerwrap.evaluation.logprobs import option_logprobs
 from steerwrap.evaluation.measures import Score, checked_scores, kl_divergence, repetition
 from steerwrap.evaluation.replies import predict_replies
 from steerwrap.evaluation.sampling import TOP_K, neutral_texts, sample, sample_replies, uniform_draws
+from steerwrap.extraction.reader import Reader
 from steerwrap.runtime.runner import Candidate
 from vector_hub import SteeringError
 
@@ -129,7 +129,8 @@ class Evaluator:
         prompt_lengths = torch.full((len(ids), 1), length - half)
 
         def logits(candidate: Candidate) -> Tensor:
-            with self.runner.steering(self.runner.plan([candidate]), position_ids, prompt_lengths):
+            opened = candidate and candidate.replace(gate=None)  # neutral text has no turn for a gate to read
+            with self.runner.steering(self.runner.plan([opened]), position_ids, prompt_lengths):
                 return self.runner.logits(ids, last=half)
 
         plain = logits(None)

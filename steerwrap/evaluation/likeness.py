@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
-from steerwrap.activations.reducers import Sums
-from steerwrap.activations.stream import Example
-from steerwrap.activations.texts import encoded_texts
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.texts import Text
 from steerwrap.evaluation.replies import reply_states
+from steerwrap.extraction.reader import Reader
+from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.stream import Example
+from steerwrap.extraction.texts import encoded_texts
 from vector_hub import SteeringError
 
 _LENGTH = 128

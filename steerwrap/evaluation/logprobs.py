@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.packing import Batch, Packer
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.display.progress import progress_bar
+from steerwrap.extraction.packing import Batch, Packer
 from steerwrap.models.blocks import hidden_of
 from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.runtime.gates import Decision
 from steerwrap.runtime.plan import Plan
 from steerwrap.runtime.runner import Candidate, Runner
 from vector_hub import SteeringError
@@ -65,7 +66,7 @@ def option_logprobs(
     plans = [runner.plan([candidate]) for candidate in candidates]
     # In a tree of prompts, one token may end one prompt and lie inside another.
     packer = Packer(runner, share=not any(plan.is_positional for plan in plans))
-    can_resume = len(candidates) > 1 and _resuming_is_exact(runner)
+    can_resume = len(candidates) > 1 and all(plan.gates is None for plan in plans) and _resuming_is_exact(runner)
     order: list[int] = []
     scores: list[Tensor] = []
     with progress_bar("Scoring", len(prompts) * len(candidates)) as bar:
@@ -120,9 +121,10 @@ class _Passes:
         self.unsteered: list[_BlockCall] = []
 
     def whole(self, plan: Plan) -> Tensor:
-        last = len(self.blocks) - 1
-        with self.runner.steering(plan, self.batch.position_ids, self.prompt_lengths):
-            return self.runner.states([last], self.batch.ids, **self.batch.inputs)[last].flatten(0, 1)[self.ends]
+        last, ids, layout = len(self.blocks) - 1, self.batch.ids, (self.batch.position_ids, self.prompt_lengths)
+        decision = None if plan.gates is None else Decision(plan.gates, ids, *layout, start=0, end=ids.shape[1])
+        with self.runner.steering(plan, *layout, decision):
+            return self.runner.states([last], ids, **self.batch.inputs)[last].flatten(0, 1)[self.ends]
 
     def resumed(self, plan: Plan) -> Tensor:
         """Starts at the first steered layer, and calls the blocks above it as one unsteered pass called them."""

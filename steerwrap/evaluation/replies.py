@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.tokens import chunks
+from steerwrap.extraction.reader import Reader
 
 Tokens = Sequence[int]
 

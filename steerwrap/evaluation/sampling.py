@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import general_requests
 from steerwrap.data.texts import message
 from steerwrap.display.progress import progress
 from steerwrap.evaluation.decoding import Steering, begin_decoding
+from steerwrap.extraction.reader import Reader
 
 # Everyday first words, so that a chat model writes plain prose and not the start of its template.
 _OPENERS = ("The", "In", "A", "I", "It", "We", "When", "This", "If", "There", "One", "After", "You", "He", "She", "On")

@@ -21,6 +21,8 @@ _SAMPLE_TOKENS = torch.arange(3, 11)[None]
 def as_one_shift(vectors: Sequence[SteeringVector]) -> SteeringVector:
     if not vectors:
         raise SteeringError("No adapter is active, so there is nothing to export. Call set_adapter first.")
+    if any(vector.gate for vector in vectors):
+        raise SteeringError(f"Weights can't hold a gated vector. Use {ALWAYS_WORKS}, or the vLLM plugin.")
     if not all(vector.is_plain_add and vector.positions == "all" for vector in vectors):
         raise SteeringError(
             "Weights can only express operator='add' at positions='all', without preserve_norm. "

@@ -7,15 +7,15 @@ from operator import length_hint
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.reader import Reader
-from steerwrap.activations.reducers import Sums
-from steerwrap.activations.texts import Read, TextSums, content_example, sum_rows, sum_texts
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.prompts import general_requests
 from steerwrap.data.records import texts_in
 from steerwrap.data.texts import Text, message
 from steerwrap.data.tokens import PLAIN, Encoded, Tokenizer
 from steerwrap.evaluation.sampling import neutral_replies, neutral_texts
+from steerwrap.extraction.reader import Reader
+from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.texts import Read, TextSums, content_example, sum_rows, sum_texts
 from steerwrap.methods.config import BACKGROUND
 from steerwrap.models.decoder import BlockSpec, LayerSpec
 from vector_hub import SteeringError

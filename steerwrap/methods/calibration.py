@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import facts
 from steerwrap.evaluation.answers import Answers, Asking, check_answers
 from steerwrap.evaluation.measures import entropy, kl_divergence
 from steerwrap.evaluation.sampling import neutral_texts
 from steerwrap.evaluation.solver import rounded, solve_strength
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import CALIBRATION
 from vector_hub import SteeringVector
 

@@ -7,7 +7,7 @@ from steerwrap.models.decoder import Decoder, LayerSpec
 
 
 def choose_layers(
-    decoder: Decoder, layers: LayerSpec | None, purpose: Literal["mean", "train", "imitate", "search", "sweep"]
+    decoder: Decoder, layers: LayerSpec | None, purpose: Literal["mean", "train", "imitate", "probe", "search", "sweep"]
 ) -> list[int]:
     """`layers`, checked; or the default ones for a purpose. No default has block 0, which llama.cpp can't steer."""
     if layers is not None:
@@ -20,6 +20,8 @@ def choose_layers(
             default = list(range(max(1, round(depth / 10)), round(depth * 0.92)))
         case "imitate":  # a style's marks are single tokens, so the late layers help
             default = list(range(1, depth - 1))
+        case "probe":  # a subject is plain early on, and the later the layer, the more that earlier turns leak in
+            default = sorted({depth * sixteenths // 16 for sixteenths in (1, 2, 4, 6, 8)})
         case "search":  # neighbouring layers act alike, so a dozen will do
             default = sorted({round(1 + (depth - 2) * n / 11) for n in range(12)}) if depth > 1 else []
         case "sweep":  # each layer costs a whole bias benchmark, so a few from a third of the depth up
@@ -99,7 +101,7 @@ class FitConfig:
 class TeacherConfig:
     """For `from_prompt`. These and the next were chosen on the prompt study's development half."""
 
-    rows: int = 88  # writing and ranking them takes half of the time
+    rows: int = 76  # writing and ranking them takes half of the time
     reply_tokens: int = 32
     temperature: float = 0.7
     answer_within: int = 20  # tokens. Taught replies that answer late, the student rambles and never does
@@ -108,8 +110,12 @@ class TeacherConfig:
     least_kept: float = 0.1  # of the rows
     clear_evidence: float = 1.0  # a reply above this plainly follows the prompt
     least_evidence: float = 1.0  # kept replies below this are much like unprompted ones
-    steps: int = 16
-    strengths: tuple[float, ...] = (0.9, 1.25)  # training aims at 1
+    steps: int = 15
+    answering_reply_weight: float = 2.0  # beside a reply to an open request
+    way_to_answer_weight: float = 1.5  # on its tokens up to the answer
+    answer_weight: float = 8.0  # on the answer's first token
+    strength: float = 1.1  # training aims at 1. Above this, replies obey no more often and answer less
+    least_factor: float = 0.85  # by which calibration may lower it. Below that, replies stop obeying
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,28 @@ class ImitationConfig:
 
 
 @dataclass(frozen=True)
+class ProbingConfig:
+    """Chosen on the gate study's development subjects."""
+
+    inverse_penalty: float = (
+        0.01  # scikit-learn's C. With far more dimensions than positives, the penalty must be strong
+    )
+    folds: int = 5
+    least_texts: int = 6  # on each side
+    least_area: float = 0.75  # under the ROC curve
+    most_chance: float = 0.01  # the p-value of that area
+    # The default threshold lies midway between the weakest positives and the strongest negatives.
+    positive_tail: float = 0.1
+    negative_tail: float = 0.02
+
+    most_contexts: int = 4  # in which one text is read
+    examples_a_side: int = 200  # a side with more texts has fewer contexts for each
+    context_characters: int = 120
+    sampled_texts: int = 96
+    sampled_length: int = 40
+
+
+@dataclass(frozen=True)
 class TuneConfig:
     multiples: tuple[float, ...] = (0.5, 0.7, 0.9, 1.15, 1.5, 2.0)  # of the strength whose drift equals the budget
     further_multiples: tuple[float, ...] = (2.6, 3.3, 4.2)  # a trained vector can drift much more and stay fluent
@@ -143,4 +171,5 @@ CALIBRATION = CalibrationConfig()
 FIT = FitConfig()
 TEACHER = TeacherConfig()
 IMITATION = ImitationConfig()
+PROBE = ProbingConfig()
 TUNE = TuneConfig()

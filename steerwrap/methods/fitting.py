@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.tokens import Tokenizer
@@ -18,6 +17,7 @@ from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.measures import REPETITION_BUDGET
 from steerwrap.evaluation.solver import rounded, solve_strength
 from steerwrap.evaluation.statistics import estimate
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.calibration import ReplyBudget
 from steerwrap.methods.config import FIT, IMITATION, choose_layers
 from steerwrap.methods.imitation import given_examples, imitate

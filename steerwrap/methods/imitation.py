@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.texts import Text
 from steerwrap.data.tokens import chunks
 from steerwrap.evaluation.replies import Predictions, predict_replies, reply_states
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import IMITATION
 from steerwrap.methods.training import Shifts, train_shifts
 

@@ -1,29 +1,27 @@
 """Vectors from differences of means: mean-centring, and contrastive activation addition."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from operator import length_hint
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.reader import Reader
-from steerwrap.activations.reducers import Sums
-from steerwrap.activations.stream import WINDOW, Example
-from steerwrap.activations.texts import Read, content_example, last_example, sum_texts
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
-from steerwrap.data.records import pairs_in, texts_in
-from steerwrap.data.tokens import PLAIN, Encoded, Encoder, Tokenizer, chunks
+from steerwrap.data.records import texts_in
+from steerwrap.data.tokens import Tokenizer
+from steerwrap.extraction.reader import Reader
+from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.texts import Read, check_read, sum_texts
 from steerwrap.methods.background import Background
 from steerwrap.methods.calibration import calibrate
 from steerwrap.methods.config import MEANS, choose_layers
+from steerwrap.methods.pairs import pair_examples, pair_states
 from steerwrap.models.blocks import placement
 from steerwrap.models.decoder import BlockSpec, LayerSpec
 from vector_hub import SteeringError, SteeringVector
 from vector_hub.config import Setting
-
-logger = logging.getLogger(__name__)
 
 
 def mean_centred(
@@ -126,6 +124,7 @@ def contrastive(
     layers: LayerSpec | None = None,
     read: Read = "last",
     *,
+    direction: Literal["mean", "pca"] = "mean",
     max_length: int | None = None,
     batch_tokens: int | None = None,
     calibrated: bool | None = None,
@@ -143,6 +142,8 @@ def contrastive(
         layers: A list of layers, or "all". By default, the middle half.
         read: "last" reads each side's last token. "mean" reads a string's tokens but the first, or a chat's final
             message.
+        direction: "pca" takes the first principal component of the pairs, each centred on its own midpoint, as
+            repeng's "pca_center" does. Its length is the mean difference along it.
         max_length: The most tokens in each side, with `read="mean"`.
         batch_tokens: The most tokens in a batch.
         calibrated: Whether to set a strength that works as it is, or leave it at 1. By default, it's set unless
@@ -162,18 +163,30 @@ def contrastive(
         distributed=distributed,
     ) as reader:
         chosen = _checked_layers(reader, layers, read)
-        vector = paired_mean(reader, pairs, chosen, read)
+        if direction not in ("mean", "pca"):
+            raise SteeringError(f"direction must be 'mean' or 'pca', not {direction!r}.")
+        vector = (paired_mean if direction == "mean" else _principal_direction)(reader, pairs, chosen, read)
         return calibrate(reader, vector, seed) if _wants_calibration(layers, chosen, calibrated) else vector
 
 
 def paired_mean(reader: Reader, pairs: Iterable[object], layers: list[int], read: Read) -> SteeringVector:
-    examples = _pair_examples(reader.encoder, pairs, read)
+    examples = pair_examples(reader.encoder, pairs, read)
     sums = reader.reduce(examples, layers, Sums(len(layers)), total=2 * length_hint(pairs) or None)
     count = sums.examples // 2
     directions = sums.totals[0] / count
     _check_not_noise(reader, directions, sums.unsigned / sums.examples, "The pairs cancel each other out")
     settings = {"read": read, "texts_cut": reader.encoder.report_cut("text")}
     return _vector(reader, layers, directions, "contrastive", count, settings)
+
+
+def _principal_direction(reader: Reader, pairs: Iterable[object], layers: list[int], read: Read) -> SteeringVector:
+    positives, negatives = pair_states(reader, pairs, layers, read)
+    differences = positives - negatives
+    units = torch.stack([torch.linalg.svd(each, full_matrices=False).Vh[0] for each in differences])
+    directions = units * (differences.mean(1) * units).sum(1, keepdim=True)  # which also settles each one's sign
+    _check_not_noise(reader, directions, positives.mean(1), "The pairs cancel each other out")
+    settings = {"read": read, "direction": "pca", "texts_cut": reader.encoder.report_cut("text")}
+    return _vector(reader, layers, directions, "contrastive", differences.shape[1], settings)
 
 
 def mean_difference(
@@ -230,8 +243,7 @@ class _Target:
 
 
 def _checked_layers(reader: Reader, layers: LayerSpec | None, read: Read) -> list[int]:
-    if read not in ("mean", "last"):
-        raise SteeringError(f"read must be 'mean' or 'last', not {read!r}.")
+    check_read(read)
     if isinstance(layers, list) and layers and isinstance(layers[0], str):
         raise SteeringError("layers holds strings. Two lists of texts are one argument: zip(positives, negatives).")
     return choose_layers(reader.decoder, layers, "mean")
@@ -242,40 +254,6 @@ def _wants_calibration(layers: LayerSpec | None, chosen: list[int], calibrated: 
     if calibrated is not None:
         return calibrated
     return layers is None or len(chosen) > 1
-
-
-def _pair_examples(encoder: Encoder, pairs: Iterable[object], read: Read) -> Iterator[Example]:
-    encode = encoder.encode_whole if read == "last" else encoder.encode_cut
-    count = identical = 0
-    for chunk in chunks(pairs_in(pairs), WINDOW // 2):
-        rows = encode([side for pair in chunk for side in encoder.render_pair(pair, to_last=read == "last")])
-        for positive, negative in zip(rows[::2], rows[1::2], strict=True):
-            count += 1
-            identical += positive.tokens == negative.tokens
-            if read == "last":
-                yield from (last_example(positive), last_example(negative, weight=-1))
-            else:
-                yield _mean_example(_no_longer_than(positive, negative), sign=1)
-                yield _mean_example(_no_longer_than(negative, positive), sign=-1)
-    if not count:
-        raise SteeringError("The data is empty: it has no pairs.")
-    if identical == count:
-        raise SteeringError("The two sides of every pair are identical in the tokens read, so the vector is zero.")
-    if identical:
-        logger.warning("%d of %d pairs have identical sides, and add nothing to the vector.", identical, count)
-
-
-def _mean_example(row: Encoded, sign: int) -> Example:
-    start = min(max(1, row.start), len(row.tokens) - 1)
-    return content_example(row._replace(start=start), start=0, weight=sign / (len(row.tokens) - start))
-
-
-def _no_longer_than(row: Encoded, other: Encoded) -> Encoded:
-    """A final message far longer than the other side's is cut to match, or lateness would pass for the concept."""
-    length, other_length = len(row.tokens) - row.start, len(other.tokens) - other.start
-    if row.place == PLAIN or length <= max(MEANS.length_ratio * other_length, other_length + MEANS.length_slack):
-        return row
-    return row._replace(tokens=row.tokens[: row.start + other_length])
 
 
 def _check_not_noise(reader: Reader, directions: Tensor, states: Tensor, cause: str) -> None:

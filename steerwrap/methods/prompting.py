@@ -7,15 +7,15 @@ from typing import Literal
 
 from torch import nn
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
 from steerwrap.data.texts import Text, message
 from steerwrap.data.tokens import Tokenizer
 from steerwrap.evaluation.measures import Score
 from steerwrap.evaluation.solver import rounded, solve_strength
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.calibration import ReplyBudget
-from steerwrap.methods.config import TEACHER, choose_layers
+from steerwrap.methods.config import CALIBRATION, TEACHER, choose_layers
 from steerwrap.methods.imitation import imitate
 from steerwrap.methods.teacher import teach
 from steerwrap.models.decoder import LayerSpec
@@ -92,10 +92,16 @@ def from_prompt(
 def _strength(reader: Reader, vector: SteeringVector, instruction: str) -> float:
     """The most at which the model answers and stops as the prompted one does. So "Decline everything" can work."""
     budget = ReplyBudget(reader, instruction)
-    candidates = [vector.replace(strength=strength) for strength in TEACHER.strengths]
-    spent = budget.spent(candidates)
-    budget.warn_if_clearly_over(candidates[0])
-    return rounded(solve_strength(lambda _: spent, TEACHER.strengths, step_limits=(1, 1)))
+    strongest = vector.replace(strength=TEACHER.strength)
+    spent = budget.spent([strongest])
+    strength = rounded(solve_strength(lambda _: spent, [TEACHER.strength], step_limits=(TEACHER.least_factor, 1)))
+    if spent[0] > CALIBRATION.clear_overspend:
+        logger.warning(
+            "No strength both shows this vector and keeps replies sound, so it's set to %.3g. %s.",
+            strength,
+            budget.figures(strongest),
+        )
+    return strength
 
 
 def _checked(instruction: object, name: str) -> str:

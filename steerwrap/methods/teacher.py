@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data import prompts
 from steerwrap.data.prompts import Fact, Place, instructed
 from steerwrap.data.texts import Text, message
 from steerwrap.evaluation.measures import Score, checked_scores, loops
 from steerwrap.evaluation.replies import predict_replies
 from steerwrap.evaluation.sampling import sample_replies, uniform_draws
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import IMITATION, TEACHER
 from steerwrap.methods.imitation import Example
 from vector_hub import SteeringError
@@ -143,8 +143,23 @@ def _ranked(reader: Reader, instruction: str, drafts: list[_Draft], sign: int) -
     ranked = []
     for index, taught in enumerate(predict_replies(reader, prompted, replies)):
         gains = taught.logprobs - plain[index].logprobs
-        ranked.append((_evidence(gains), Example.of(plain_prompts[index], replies[index], sign, plain[index], gains)))
+        example = Example.of(plain_prompts[index], replies[index], sign, plain[index], gains)
+        ranked.append((_evidence(gains), _with_answer_stressed(reader, example, drafts[index].fact)))
     return ranked
+
+
+def _with_answer_stressed(reader: Reader, example: Example, fact: Fact | None) -> Example:
+    """The student fails most often by never coming to the answer, so the way to it counts for more."""
+    reply = example.reply
+    end = next((n for n in range(1, len(reply) + 1) if fact and fact.is_in(_text(reader, reply[:n]))), None)
+    if fact is None or end is None:
+        return example
+    start = next(n for n in reversed(range(end)) if fact.is_in(_text(reader, reply[n:end])))
+    weights = example.weights * TEACHER.answering_reply_weight
+    weights[:end] *= TEACHER.way_to_answer_weight
+    weights[start] = 0
+    weights[start, 0] = TEACHER.answer_weight  # all on the reply's own token
+    return example._replace(weights=weights)
 
 
 def _evidence(gains: torch.Tensor) -> float:

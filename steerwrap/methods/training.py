@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.prompts import general_requests
 from steerwrap.display.progress import progress
+from steerwrap.extraction.reader import Reader
 from vector_hub import SteeringError
 
 Shifts = Mapping[int, Tensor]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.reader import Reader
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
 from steerwrap.data.tokens import Tokenizer, chunks
@@ -17,6 +16,7 @@ from steerwrap.evaluation.comparison import checked_settings, compare
 from steerwrap.evaluation.evaluator import Evaluator
 from steerwrap.evaluation.measures import REPETITION_BUDGET, Score
 from steerwrap.evaluation.solver import rounded, solve_strength
+from steerwrap.extraction.reader import Reader
 from steerwrap.methods.calibration import ReplyBudget
 from steerwrap.methods.config import TUNE, choose_layers
 from steerwrap.methods.means import mean_difference

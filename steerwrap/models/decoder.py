@@ -12,8 +12,8 @@ from torch import nn
 
 from steerwrap.models import internals
 from steerwrap.models.errors import UnsupportedModelError
-from vector_hub import SteeringError, SteeringVector
-from vector_hub.config import HUB_ID, whole_number
+from vector_hub import Probe, SteeringError, SteeringVector
+from vector_hub.config import HUB_ID, Provenance, whole_number
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -113,21 +113,36 @@ class Decoder:
                 f"Expected a SteeringVector, not {type(vector).__name__}. A folder or Hub id loads with "
                 "from_pretrained, and each of several vectors needs a name."
             )
+        self._check_origin(vector, "vector")
+        self.check_layers(vector.layers)
+        if vector.gate is not None:
+            self.check_probe(vector.gate.probe)
+
+    def check_probe(self, probe: Probe) -> None:
+        own = self.origin["base_model"]
+        if own and probe.base_model not in (None, own):  # a vector may carry over to a fine-tune, but not a threshold
+            raise SteeringError(
+                f"The probe is for another model: {probe.base_model}, and not {own}. Fit one for this model. If only "
+                "the name differs, use probe.replace(base_model=None)."
+            )
+        self._check_origin(probe, "probe")
+        self.check_layers([probe.layer])
+
+    def _check_origin(self, made: Provenance, noun: str) -> None:
         own = self.origin
         comparisons = {
-            "model type": (vector.model_type, own["model_type"]),
-            "width": (vector.width, own["width"]),
-            "depth": (vector.depth, own["depth"]),
+            "model type": (made.model_type, own["model_type"]),
+            "width": (made.width, own["width"]),
+            "depth": (made.depth, own["depth"]),
         }
         for field, (recorded, actual) in comparisons.items():
             if recorded is not None and actual is not None and recorded != actual:
                 raise SteeringError(
-                    f"The vector is for another architecture: its {field} is {recorded}, but {self.name}'s is "
+                    f"The {noun} is for another architecture: its {field} is {recorded}, but {self.name}'s is "
                     f"{actual}. Make one for this model."
                 )
-        self.check_layers(vector.layers)
-        if vector.base_model not in (None, own["base_model"]):
-            _log_other_name(vector.base_model, own["base_model"] or f"a local {self.name}")
+        if made.base_model not in (None, own["base_model"]):
+            _log_other_name(noun, made.base_model, own["base_model"] or f"a local {self.name}")
 
 
 def _only_cached_revision(hub_id: str) -> str | None:
@@ -138,8 +153,8 @@ def _only_cached_revision(hub_id: str) -> str | None:
 
 
 @cache
-def _log_other_name(made_for: str, used_on: str) -> None:
-    logger.warning("A vector made for %s is steering %s, of the same architecture.", made_for, used_on)
+def _log_other_name(noun: str, made_for: str, used_on: str) -> None:
+    logger.warning("A %s made for %s is being used on %s, of the same architecture.", noun, made_for, used_on)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

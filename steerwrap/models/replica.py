@@ -19,6 +19,7 @@ from steerwrap.models.blocks import hidden_of, placement, with_hidden
 from steerwrap.models.decoder import STEERER, BlockSpec, Decoder, find_decoder
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.models.onednn import speed_up_linear_layers
+from steerwrap.models.patching import Patch
 from steerwrap.models.threads import unsteered
 from vector_hub import SteeringError
 
@@ -44,6 +45,7 @@ class Replica:
         embeddings = decoder.pretrained.get_input_embeddings() if has_embeddings else decoder.root
         self.device = placement(embeddings).device
         self._vocabulary_size = getattr(embeddings, "num_embeddings", torch.inf)
+        self._outputs: dict[nn.Module, object] = {}
 
     @classmethod
     @contextmanager
@@ -141,8 +143,22 @@ class Replica:
     def unembed(self, states: Tensor) -> Tensor:
         """The logits `[n, vocabulary]` that the model gives when its last block outputs `states`: `[n, width]`."""
         # Swapping them into a one-token pass runs the model's own final norm, head and scaling.
-        with hooked({self.decoder.blocks[-1]: lambda hidden: states[:, None].to(hidden)}):
+        with self._blocks_replayed(), hooked({self.decoder.blocks[-1]: lambda hidden: states[:, None].to(hidden)}):
             return self.logits_of(self.forward(torch.zeros(1, 1, dtype=torch.long)))[:, 0].float()
+
+    @contextmanager
+    def _blocks_replayed(self) -> Iterator[None]:
+        """For passes that throw the blocks' work away: each block runs once, and then repeats that output."""
+
+        def replay(block: nn.Module, forward: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+            if block not in self._outputs:
+                self._outputs[block] = forward(*args, **kwargs)
+            return self._outputs[block]
+
+        with ExitStack() as patches:
+            for block in self.decoder.blocks:
+                patches.callback(Patch.apply(block, "forward", partial(replay, block)).undo)
+            yield
 
 
 @contextmanager

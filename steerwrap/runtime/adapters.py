@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
@@ -15,6 +15,7 @@ from steerwrap.models import internals
 from steerwrap.models.decoder import Decoder
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.choice import Terms, resolve, weights_of
+from steerwrap.runtime.gates import layers_needed
 from steerwrap.runtime.layer import Call, Layers
 from steerwrap.runtime.plan import GraphShape, Plan, build_plan
 from steerwrap.runtime.sinks import block_sinks
@@ -141,7 +142,9 @@ class Adapters(Layers):
             return self.replay  # gradient checkpointing is running the block again, during backward
         plan = self.default_plan
         if plan.is_positional:
-            raise SteeringError("These positions can only be placed by the whole model's forward or generate.")
+            raise SteeringError(
+                "Gates and these positions can only be placed by the whole model's forward or generate."
+            )
         if not plan.eager_steps:
             return None
         if plan.skips_sinks is None:
@@ -197,7 +200,7 @@ class Adapters(Layers):
 
     def _build(self, rows: tuple[Terms, ...]) -> Plan:
         vectors = [term.vector for row in rows for term in row]
-        placements = self.placements(index for vector in vectors for index in vector.directions)
+        placements = self.placements(layers_needed(vectors))
         width = vectors[0].width if vectors else self.width or 1
         plan = build_plan(rows, placements, width, self._graph_shape)
         if self.decoder.config is None:  # a plain module's states may have any shape, so each one is checked
@@ -210,9 +213,13 @@ class Adapters(Layers):
 
     def _patch_for(self, vector: SteeringVector) -> None:
         self.width = vector.width
-        if not vector.directions.keys() <= self.layers.keys():
-            self.patch(vector.directions)
-            self._plans = {}
+        self.ensure_layers(layers_needed([vector]))
+
+    def ensure_layers(self, layers: Set[int]) -> None:
+        with lock:
+            if not layers <= self.layers.keys():
+                self.patch(layers)
+                self._plans = {}
 
 
 def _check_name(name: str) -> None:

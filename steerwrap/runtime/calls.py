@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from torch.compiler import is_dynamo_compiling
 
 from steerwrap.models import internals
 from steerwrap.models.decoder import STEERER, Decoder
+from steerwrap.models.patching import Patch
 from steerwrap.models.threads import current, holding
 from steerwrap.runtime import continuous
 from steerwrap.runtime.adapters import Adapters, Default
+from steerwrap.runtime.gates import Decision, GatePass, generation_decision
 from steerwrap.runtime.inputs import Inputs
 from steerwrap.runtime.layer import Call
-from steerwrap.runtime.patching import Patch
+from steerwrap.runtime.monitor import Watch
+from steerwrap.runtime.monitored import generate_monitored
 from steerwrap.runtime.plan import Plan
 from steerwrap.runtime.positions import token_masks
 from steerwrap.runtime.training import TrainingWatch
@@ -24,6 +28,11 @@ from vector_hub import SteeringError
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+
+_GENERATE_NAMES = (
+    "inputs generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn synced_gpus assistant_model "
+    "streamer negative_prompt_ids negative_prompt_attention_mask custom_generate"
+).split()
 
 
 class Steerer(Adapters):
@@ -94,13 +103,21 @@ class Steerer(Adapters):
         return self.forward(model, args, kwargs)
 
     def generate(self, generate: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        inputs = Inputs(self.decoder, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs)
+        if len(args) > 2:  # a monitor adds to the logits processors, so they must be a keyword
+            args, kwargs = args[:2], dict(zip(_GENERATE_NAMES[2 : len(args)], args[2:], strict=True)) | kwargs
+        inputs = Inputs(self.decoder, dict(zip(_GENERATE_NAMES, args, strict=False)) | kwargs)
         plan = self._plan_call(kwargs.pop("steering", Default.ACTIVE), inputs.rows())
-        masks = None
+        call = Call(self, plan, generating=True)
         if plan.is_positional:
-            masks = token_masks(plan.positions, *inputs.generate_layout())
-        with holding(Call(self, plan, prompt_masks=masks, generating=True)):
-            output = generate(*args, **kwargs)
+            layout = inputs.generate_layout()
+            call = call._replace(prompt_masks=token_masks(plan.positions, *layout))
+            if plan.gates is not None:
+                call = call._replace(decision=generation_decision(plan.gates, inputs, *layout))
+        if (monitor := kwargs.pop("monitor", None)) is None:
+            with holding(call):
+                output = generate(*args, **kwargs)
+        else:
+            output = generate_monitored(partial(generate, *args), kwargs, inputs, call, monitor, self)
         self.check_attached()
         return output
 
@@ -117,6 +134,8 @@ class Steerer(Adapters):
 
     def _begin_forward(self, args: Arguments, kwargs: Keywords) -> Call:
         steering, prompt_lengths = kwargs.pop("steering", Default.ACTIVE), kwargs.pop("prompt_lengths", None)
+        if "monitor" in kwargs:
+            raise SteeringError("monitor= goes to generate. To score a finished text, use probe.score.")
         if "adapter_names" in kwargs and not hasattr(self.decoder.root, "peft_config"):
             raise SteeringError("adapter_names= chooses PEFT's adapters, and this model has none. Use steering=.")
         inputs = self._forward_inputs(args, kwargs)
@@ -127,14 +146,19 @@ class Steerer(Adapters):
             plan = self.default_plan
         else:  # a graph break, or with fullgraph=True an error
             plan = torch.compiler.disable(self._plan_call, reason=_INSIDE_GRAPH)(steering, inputs.rows())
-        masks = None
+        masks = gate_pass = None
         if plan.is_positional:
-            masks = token_masks(plan.positions, *inputs.forward_layout(prompt_lengths))
-        return self._pass(plan, inputs, masks)
+            layout = inputs.forward_layout(prompt_lengths)
+            masks = token_masks(plan.positions, *layout)
+            if plan.gates is not None:
+                count = masks.shape[2]
+                decision = Decision(plan.gates, inputs.prompt_ids(count), *layout, start=0, end=count)
+                masks, gate_pass = decision.begin_pass(torch.arange(count, device=masks.device), masks)
+        return self._pass(plan, inputs, masks, gate_pass, None)
 
     def _step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
         """One forward pass inside a call."""
-        inputs, masks = self._forward_inputs(args, kwargs), call.prompt_masks
+        inputs, masks, gate_pass = self._forward_inputs(args, kwargs), call.prompt_masks, None
         if masks is not None:
             preparer = getattr(self.decoder.pretrained.prepare_inputs_for_generation, "__self__", None)
             if hasattr(preparer, "prompt_encoder"):  # PEFT swaps that method for its own
@@ -142,15 +166,19 @@ class Steerer(Adapters):
             columns = inputs.columns().clamp(max=masks.shape[2] - 1)
             masks = masks.to(columns.device)[:, :, columns]
             masks = masks.repeat_interleave((inputs.rows() or 1) // masks.shape[1], dim=1)  # beams
-        return self._pass(call.plan, inputs, masks)
+            if call.decision is not None:
+                masks, gate_pass = call.decision.begin_pass(columns, masks)
+        return self._pass(call.plan, inputs, masks, gate_pass, call.watch)
 
-    def _pass(self, plan: Plan, inputs: Inputs, masks: Tensor | None) -> Call:
+    def _pass(
+        self, plan: Plan, inputs: Inputs, masks: Tensor | None, gate_pass: GatePass | None, watch: Watch | None
+    ) -> Call:
         tokens = inputs.tokens()
         if tokens is None or (tokens.shape[0] % len(plan.rows) and not plan.is_uniform):
-            return Call(self, plan)
+            return Call(self, plan, watch=watch)
         if plan.skips_sinks is not None:
             masks = plan.without_sinks(masks, inputs.sinks(tokens))
-        return Call(self, plan, (tokens.shape[0], tokens.shape[1]), masks)
+        return Call(self, plan, (tokens.shape[0], tokens.shape[1]), masks, gate_pass=gate_pass, watch=watch)
 
     def _end_forward(self, call: Call, output: object) -> None:
         self.check_attached()

@@ -84,7 +84,7 @@ def check_forward(cache: object, plan: Plan) -> None:
 def _check_plan(plan: Plan) -> None:
     if plan.is_positional or len(set(plan.rows)) > 1:
         raise UnsupportedModelError(
-            "Continuous batching packs requests into one row, so it takes one choice with positions='all'. "
+            "Continuous batching packs requests into one row, so it takes one choice with positions='all' and no gate. "
             "Use generate, or the vLLM plugin."
         )
 

@@ -107,6 +107,25 @@ class Inputs:
         position_ids = position_ids_of(torch.nn.functional.pad(mask.long(), (0, 1), value=1))
         return position_ids, position_ids[:, -1:]
 
+    def prompt_ids(self, columns: int) -> Tensor:
+        """The call's token ids, as the last of this many columns. The others, which only a cache holds, are -1."""
+        ids = self.tokens()
+        if self.decoder.is_encoder_decoder or ids is None or ids.ndim != 2 or ids.is_floating_point():
+            raise UnsupportedModelError("A gate needs input_ids, in a decoder-only model, to find the user's turn.")
+        return torch.nn.functional.pad(ids, (columns - ids.shape[1], 0), value=-1)
+
+    def check_one_token_a_pass(self, feature: str) -> None:
+        for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"):
+            if self.option(name) is not None:
+                raise UnsupportedModelError(f"{feature} can't follow drafted tokens. Leave out {name}.")
+
+    def end_tokens(self) -> list[int]:
+        """Those that `generate` writes at, and after, the end of a reply."""
+        ends, pad = self.option("eos_token_id"), self.option("pad_token_id")
+        if ends is None:
+            return []
+        return [*torch.as_tensor(ends).flatten().tolist(), *([] if pad is None else [int(pad)])]
+
     def option(self, name: str) -> Any:
         """A generation setting: from the keywords, the given config or the model's, in that order."""
         configs = (self._first("generation_config"), getattr(self.decoder.root, "generation_config", None))
@@ -114,7 +133,9 @@ class Inputs:
         return next((value for value in values if value is not None), None)
 
     def refusal(self, reason: str) -> UnsupportedModelError:
-        return UnsupportedModelError(f"Only positions='all' can steer {self.decoder.name} here: {reason}.")
+        return UnsupportedModelError(
+            f"Only positions='all', with no gate, can steer {self.decoder.name} here: {reason}."
+        )
 
     def _prompt_mask(self) -> Tensor:
         tokens, mask = self.tokens(), self.mask()

@@ -11,9 +11,11 @@ from steerwrap.models import internals
 from steerwrap.models.blocks import Placement, hidden_of, placement, with_hidden
 from steerwrap.models.decoder import Decoder
 from steerwrap.models.errors import UnsupportedModelError
+from steerwrap.models.patching import Patch
 from steerwrap.models.threads import current
+from steerwrap.runtime.gates import Decision, GatePass
+from steerwrap.runtime.monitor import Watch
 from steerwrap.runtime.operators import apply_edit
-from steerwrap.runtime.patching import Patch
 from steerwrap.runtime.plan import Plan, Step
 from vector_hub import SteeringError
 
@@ -29,6 +31,9 @@ class Call(NamedTuple):
     masks: Tensor | None = None  # [stages, rows, tokens], for this forward pass
     prompt_masks: Tensor | None = None  # [stages, rows, prompt + 1], for a whole `generate`
     generating: bool = False
+    decision: Decision | None = None  # the gates, for a whole `generate`
+    gate_pass: GatePass | None = None  # their part in this forward pass
+    watch: Watch | None = None  # a monitor's
 
 
 class Layers:
@@ -101,6 +106,10 @@ class SteeringLayer(internals.ConversionObserver):
         return output if call is None else with_hidden(output, self.forward(hidden, call))
 
     def forward(self, hidden: Tensor, call: Call) -> Tensor:
+        if call.watch is not None:
+            call.watch.read(self.index, hidden)
+        if call.gate_pass is not None:
+            call.gate_pass.read(self.index, hidden)
         steps = call.plan.compiled_steps if is_dynamo_compiling() else call.plan.eager_steps
         for step in steps.get(self.index, ()):
             rows, _, width = step.edit.tensors[0].shape
@@ -134,6 +143,8 @@ class SteeringLayer(internals.ConversionObserver):
         if step.mask is None or call.masks is None:
             return steered
         mask = call.masks[step.mask].to(hidden.device)
+        if call.gate_pass is not None:
+            mask = call.gate_pass.narrow(mask, step.mask, self.index)
         return torch.where(mask.view(*call.shape, *[1] * (hidden.ndim - 2)), steered, hidden)
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> None:

@@ -97,11 +97,13 @@ class SteeredModel(ModuleProxy):
         return self._steerer.forward(self._inner, args, kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's `generate`, with one more keyword.
+        """The model's `generate`, with two more keywords.
 
         Args:
             steering: This call's steering, in place of the active adapters: an adapter's name, `{name: weight}`,
                 a vector or None. A list gives one such choice for each row.
+            monitor: A probe, a list or a mapping of them, or a `Monitor`. With `return_dict_in_generate=True`, the
+                output then has `probe_scores`: `[rows, new tokens]`, each reply's running score.
         """
         return self._steerer.generate(cast("Any", self._inner).generate, args, kwargs)
 
@@ -257,6 +259,10 @@ class SteeredModel(ModuleProxy):
 
     def _active_vectors(self) -> list[SteeringVector]:
         self._steerer.check_attached()
+        if gated := [name for name in self.active_adapters if self.adapters[name].gate]:
+            raise SteeringError(
+                f"Adapter {gated[0]!r} is gated, and weights can't hold a gate. Use save_pretrained, or the vLLM plugin."
+            )
         return [term.vector.replace(strength=term.scale) for term in self._steerer.active_terms()]
 
 

@@ -1,4 +1,5 @@
-"""The operators: what steering does to a hidden state h, given a direction v, its unit vector u and a scale s.
+"""The operators: what steering does to a hidden state h, given a direction v, its unit vector u, a target t
+and a scale s.
 
 To add one, write its class here, and put it in `OPERATORS`.
 """
@@ -52,22 +53,34 @@ class Ablate(Operator):
 
 
 class Clamp(Operator):
-    """h + s·(|v| − h·u)·u"""
+    """h + s·(t − h·u)·u"""
 
     def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
         directions = _directions(vector)
         unit = normalize(directions, dim=-1)
-        return unit, scale * unit, directions.norm(dim=-1, keepdim=True)
+        targets = directions.norm(dim=-1, keepdim=True)
+        for layer, target in vector.targets.items():
+            targets[vector.layers.index(layer)] = target
+        return unit, scale * unit, targets
 
     def apply(self, hidden: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
         unit, scaled_unit, target = tensors
         return hidden + (target - _projection(hidden, unit)) * scaled_unit
 
 
+class Cap(Clamp):
+    """h − s·max(0, h·u − t)·u"""
+
+    def apply(self, hidden: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
+        unit, scaled_unit, target = tensors
+        return hidden - (_projection(hidden, unit) - target).relu() * scaled_unit
+
+
 # In the order in which they apply on a layer. Removals come first, so that they never erase an addition.
 OPERATORS: dict[str, Operator] = {
     "ablate": Ablate(),
     "clamp": Clamp(),
+    "cap": Cap(),
     "add": Add(),
 }
 

@@ -1,7 +1,7 @@
 """Turns each row's choice into tensors on the model's devices, once, outside any compiled graph."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from steerwrap.models.blocks import Placement
 from steerwrap.runtime.choice import Terms
+from steerwrap.runtime.gates import Gates
 from steerwrap.runtime.operators import Edit
 from steerwrap.runtime.stages import PLAIN_ADD, Stage, StageCounts, arrange
 from vector_hub import Positions, SteeringError
@@ -35,12 +36,17 @@ class Plan:
     rows: tuple[Terms, ...]
     shape: GraphShape
     positions: tuple[tuple[Positions, ...], ...]  # [stages][rows]
-    is_positional: bool  # some row has positions other than "all"
+    is_positional: bool  # some row has a gate, or positions other than "all"
+    gates: Gates | None
     skips_sinks: Tensor | None  # [stages, rows, 1], or None if no stage needs a mask
     is_uniform: bool  # every row has the same terms
     shifts: dict[int, Tensor]  # for the layers where all there is to do is to add one tensor to every token
     eager_steps: dict[int, list[Step]]  # by layer, only the work that changes something
     compiled_steps: dict[int, list[Step]]  # every stage on every layer, so that one graph serves every choice
+
+    def reading(self, layers: Collection[int]) -> "Plan":
+        """The plan for a call in which probes read these layers, which therefore can't take the short cut."""
+        return replace(self, shifts={layer: shift for layer, shift in self.shifts.items() if layer not in layers})
 
     def without_sinks(self, masks: Tensor | None, sinks: Tensor) -> Tensor | None:
         """Token masks `[stages, rows, tokens]`, or every token, less the sinks in the stages that skip them."""
@@ -58,7 +64,7 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
     """`placements` lists the patched layers."""
     stages = arrange(rows, at_least.stages)
     positions = tuple(stage.positions for stage in stages)
-    is_positional = [any(each != "all" for each in by_row) for by_row in positions]
+    is_positional = [any(stage.gates) or any(each != "all" for each in stage.positions) for stage in stages]
     needs_mask = [positional or any(stage.skips_sinks) for positional, stage in zip(is_positional, stages, strict=True)]
     shape = GraphShape(dict(Counter(stage.kind for stage in stages)), at_least.has_masks or any(needs_mask))
     is_uniform = all(row == rows[0] for row in rows)
@@ -79,21 +85,25 @@ def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width
     for layer, (step, *others) in eager_steps.items():
         if is_uniform and not others and step.mask is None and step.edit.is_plain_add:
             shifts[layer] = step.edit.tensors[0]
-    skips_sinks = None
+    skips_sinks = gates = None
     if shape.has_masks and placements:
-        table = torch.tensor([stage.skips_sinks for stage in stages], device="cpu")[:, :, None]
-        skips_sinks = table.to(next(iter(placements.values())).device)
-    return Plan(
+        device = next(iter(placements.values())).device
+        skips_sinks = torch.tensor([stage.skips_sinks for stage in stages], device="cpu")[:, :, None].to(device)
+        if any(gate for stage in stages for gate in stage.gates):
+            gates = Gates.of(stages, width, device)
+    plan = Plan(
         rows=tuple(rows),
         shape=shape,
         positions=positions,
         is_positional=any(is_positional),
+        gates=gates,
         skips_sinks=skips_sinks,
         is_uniform=is_uniform,
         shifts=shifts,
         eager_steps=eager_steps,
         compiled_steps=compiled_steps,
     )
+    return plan if gates is None else plan.reading(gates.read_layers)
 
 
 def plan_adding(shifts: Mapping[int, Tensor]) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from steerwrap.models import internals
-from steerwrap.runtime.patching import standing_for
+from steerwrap.models.patching import standing_for
 
 
 class ModuleProxy(nn.Module):

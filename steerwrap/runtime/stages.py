@@ -1,6 +1,6 @@
 """Arranges every row's terms into stages. A stage is one operator, applied to all rows at once.
 
-A row's plain additions at the same positions are summed into one stage. Each other term takes a stage of its own.
+A row's plain additions with the same positions and gate are summed into one stage. Each other term takes a stage of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 from steerwrap.runtime.choice import Term, Terms
 from steerwrap.runtime.operators import OPERATORS, Edit
 from vector_hub import Positions, SteeringVector
+from vector_hub.probe import Gate
 
 
 class StageKind(NamedTuple):
@@ -45,6 +46,11 @@ class Stage(NamedTuple):
     def positions(self) -> tuple[Positions, ...]:
         """Each row's."""
         return tuple(terms[0].vector.positions if terms else "all" for terms in self.rows)
+
+    @property
+    def gates(self) -> tuple[Gate | None, ...]:
+        """Each row's."""
+        return tuple(terms[0].vector.gate if terms else None for terms in self.rows)
 
     @property
     def skips_sinks(self) -> tuple[bool, ...]:
@@ -93,7 +99,7 @@ def _groups(row: Terms, kind: StageKind) -> list[Terms]:
     terms = [term for term in row if StageKind.of(term.vector) == kind]
     if not kind.is_plain_add:
         return [(term,) for term in terms]
-    by_positions: dict[Positions, list[Term]] = {}
+    alike: dict[tuple[Positions, Gate | None], list[Term]] = {}
     for term in terms:
-        by_positions.setdefault(term.vector.positions, []).append(term)
-    return [tuple(group) for group in by_positions.values()]
+        alike.setdefault((term.vector.positions, term.vector.gate), []).append(term)
+    return [tuple(group) for group in alike.values()]

@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from steerwrap.runtime.choice import Terms, resolve
+from steerwrap.runtime.gates import layers_needed
 from steerwrap.runtime.positions import tokens_needed
 from steerwrap.runtime.stages import PLAIN_ADD, StageKind
+from steerwrap.runtime.turns import turn_span
 from steerwrap.serving import VARIABLE
-from vector_hub import SteeringError, SteeringVector, storage
+from vector_hub import SteeringError, SteeringVector
 
 ARGUMENT = "steering"
 MAX_VECTORS = 4  # in one request
@@ -30,17 +32,25 @@ class Catalogue:
                 raise SteeringError(f"{VARIABLE} takes distinct name=folder or name=Hub-id entries, not {entry!r}.")
             self.vectors[name] = SteeringVector.from_pretrained(source)
         vectors = self.vectors.values()
-        self.layers = sorted({layer for vector in vectors for layer in vector.layers})
+        self.layers = sorted(layers_needed(vectors))
+        self.probes = list(dict.fromkeys(vector.gate.probe for vector in vectors if vector.gate))
         self.width = next(iter(vectors)).width
         needed = Counter(StageKind.of(vector) for vector in vectors)
-        needed[PLAIN_ADD] = len({vector.positions for vector in vectors if vector.is_plain_add})
+        needed[PLAIN_ADD] = len({(vector.positions, vector.gate) for vector in vectors if vector.is_plain_add})
         self.stage_counts = {kind: min(MAX_VECTORS, count) for kind, count in needed.items()}  # for any one request
         self._peaks = {vector: max(1.0, vector.directions.stacked().abs().max().item()) for vector in vectors}
-        files = {name: hashlib.sha256(storage.encode(v, v.directions)).hexdigest() for name, v in self.vectors.items()}
+        files = {name: hashlib.sha256(v.to_bytes()).hexdigest() for name, v in self.vectors.items()}
         self.fingerprint = _digest(files)
 
     def terms(self, extra_args: Mapping[str, Any] | None) -> Terms:
         return resolve(_weights(extra_args), self.vectors)
+
+    def turns(self, terms: Terms, prompt: Sequence[int] | None) -> dict[int, range]:
+        """The positions that each gate must read, by its probe's index. It raises if a prompt doesn't have them."""
+        probes = [vector.gate.probe for vector, _ in terms if vector.gate]
+        if probes and prompt is None:
+            raise SteeringError("A gate needs the prompt's token ids, and not embeddings, to find the user's turn.")
+        return {self.probes.index(probe): turn_span(probe.turn, prompt or ()) for probe in probes}
 
     def admit(
         self, extra_args: Mapping[str, Any] | None, prompt_length: int, salt: str | None, dtype: torch.dtype
@@ -53,7 +63,7 @@ class Catalogue:
                 raise SteeringError(f"positions {vector.positions} lie outside this {prompt_length}-token prompt.")
         if sum(abs(scale) * self._peaks[vector] for vector, scale in terms) > torch.finfo(dtype).max / 2:
             raise SteeringError(f"Strength times weight overflows {dtype}. Lower it.")
-        is_positional = any(vector.positions != "all" for vector, _ in terms)
+        is_positional = any(vector.gate or vector.positions != "all" for vector, _ in terms)
         # Unsteered requests are salted too, or a client could pass a steered request's salt as its own.
         weights = {name: float(weight) for name, weight in asked.items() if weight}
         return _digest([salt, self.fingerprint, weights, prompt_length if is_positional else None])

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from steerwrap.activations.reader import Reader
 from steerwrap.evaluation.sampling import choose_tokens, sample, uniform_draws
 from steerwrap.evaluation.solver import solve_strength
+from steerwrap.extraction.reader import Reader
 from tests import reference, tiny
 from tests.runtime import mix
 

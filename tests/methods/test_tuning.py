@@ -110,7 +110,8 @@ def test_tune_keeps_a_strong_candidate_at_the_budgets_edge_over_safe_ones_that_c
     noise = torch.tensor([0.5, -0.5] * 32)
     edge = torch.tensor([0.62] * 16 + [0.3] * 48)  # over the budget at first, and inside it by the end
 
-    def scripted(evaluator, candidates, samples, *_):
+    def scripted(evaluator, askings, samples, *_):
+        candidates = [asking.vector for asking in askings]
         strengths = torch.tensor([[0 if c is None or c.method == "random" else c.strength] for c in candidates])
         effect, loss = strengths * (1 + noise / 5), (strengths == 1) * edge + (strengths > 0) * noise
         return Samples(effect[:, samples], loss[:, samples], 0 * loss[:, samples], [[""]] * len(candidates))

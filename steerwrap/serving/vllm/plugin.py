@@ -7,7 +7,7 @@ from typing import Any
 
 from steerwrap.models.blocks import Placement
 from steerwrap.models.decoder import Decoder, outermost_stack
-from steerwrap.runtime.patching import Patch
+from steerwrap.models.patching import Patch
 from steerwrap.serving.catalogue import ARGUMENT, Catalogue
 from steerwrap.serving.vllm import support
 from steerwrap.serving.vllm.buffers import Buffers, Request
@@ -82,7 +82,10 @@ def _process_inputs(catalogue: Catalogue, processor: Any, process: Callable[[], 
     request = process()
     arguments, dtype = getattr(request.sampling_params, "extra_args", None), processor.model_config.dtype
     with _as_bad_request():
-        if request.resumable and catalogue.terms(arguments):
+        terms = catalogue.terms(arguments)
+        if catalogue.turns(terms, request.prompt_token_ids):
+            request.sampling_params.skip_reading_prefix_cache = True  # a cached turn would never pass the probe
+        if request.resumable and terms:
             raise SteeringError("Streamed input changes the prompt as it runs, so it can't be steered.")
         request.cache_salt = catalogue.admit(arguments, _prompt_length(request), request.cache_salt, dtype)
     return request
@@ -105,19 +108,26 @@ def _load_model(catalogue: Catalogue, worker: Any, load: Callable[[], Any]) -> N
 
 
 def _follow_v2(runner: Any, buffers: Buffers) -> None:
-    requests: dict[int, Request] = {}  # by the runner's own slot, so it never grows
+    requests: dict[str, Request] = {}
+
+    def finish_requests(finish: Callable[..., None], scheduled: Any) -> None:
+        finish(scheduled)
+        for name in scheduled.finished_req_ids:
+            requests.pop(name, None)
 
     def add_requests(add: Callable[..., None], scheduled: Any) -> None:
         add(scheduled)
         for new in scheduled.scheduled_new_reqs:
-            requests[runner.req_states.req_id_to_index[new.req_id]] = _request(buffers.catalogue, new)
+            if new.req_id not in requests:  # a preempted request comes again, and keeps what its gates have read
+                requests[new.req_id] = _request(buffers.catalogue, new)
 
     def prepare_inputs(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch = prepare(*args, **kwargs)
-        running = [requests[index] for index in batch.idx_mapping_np.tolist()]
+        running = [requests[name] for name in batch.req_ids]
         buffers.fill(running, batch.num_computed_tokens_np, batch.num_scheduled_tokens)
         return batch
 
+    Patch.apply(runner, "finish_requests", finish_requests)
     Patch.apply(runner, "add_requests", add_requests)
     Patch.apply(runner, "prepare_inputs", prepare_inputs)
 
@@ -139,7 +149,8 @@ def _follow_v1(runner: Any, buffers: Buffers) -> None:
 
 
 def _request(catalogue: Catalogue, request: Any) -> Request:
-    return Request(catalogue.terms(getattr(request.sampling_params, "extra_args", None)), _prompt_length(request))
+    terms = catalogue.terms(getattr(request.sampling_params, "extra_args", None))
+    return Request.of(catalogue, terms, request.prompt_token_ids, _prompt_length(request))
 
 
 def _prompt_length(request: Any) -> int:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.processes import ALONE, Processes
-from steerwrap.activations.shortcuts import PrefixCache, only_at
 from steerwrap.data.tokens import pad_rows, shared_prefix
+from steerwrap.extraction.processes import ALONE, Processes
+from steerwrap.extraction.shortcuts import PrefixCache, only_at
 from steerwrap.models import internals
 from steerwrap.models.blocks import placement
 from steerwrap.models.replica import Replica
@@ -76,6 +76,7 @@ class Packer:
         limits = [size for size in windows if isinstance(size, int) and size > 0]
         self.window = min(limits, default=math.inf)
         self.widest_tree = min(batch_tokens or max(default, _WIDEST_TREE), self.window) if share else 0
+        self._latest_prefix: tuple[object, PrefixCache] | None = None  # training asks for the same one at every step
 
     def batches(self, sequences: Sequence[Sequence[int]], groups: Sequence[int] | None = None) -> Iterator[Batch]:
         """Sequences of different `groups` never share a row, so that each group can be steered in its own way."""
@@ -90,7 +91,9 @@ class Packer:
         pays = len(tokens) >= _LEAST_SHARED and len(tokens) * (len(rows) - 1) >= _LEAST_SAVED
         if not (pays and max(len(row.tokens) for row in rows) <= self.widest_tree and self.takes_prefix_caches):
             return self.batches(sequences, groups)
-        prefix = PrefixCache(self.replica, tokens, last)
+        if self._latest_prefix is None or self._latest_prefix[0] != (tokens, last):
+            self._latest_prefix = (tokens, last), PrefixCache(self.replica, tokens, last)
+        prefix = self._latest_prefix[1]
         return (self._batch(bundle, prefix) for bundle in self._bundles(rows, cached=len(tokens)))
 
     def reading_only(self, cells: Tensor, batch: Batch, last: nn.Module) -> AbstractContextManager[None]:

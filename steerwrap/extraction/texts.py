@@ -12,12 +12,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from steerwrap.activations.processes import Processes
-from steerwrap.activations.reader import Reader
-from steerwrap.activations.reducers import Sums
-from steerwrap.activations.stream import WINDOW, Example, ReadTokens
 from steerwrap.data.texts import Text
 from steerwrap.data.tokens import Encoded, Encoder, chunks
+from steerwrap.extraction.processes import Processes
+from steerwrap.extraction.reader import Reader
+from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.stream import WINDOW, Example, ReadTokens
+from vector_hub import SteeringError
 
 Read = Literal["mean", "last"]
 Row = tuple[Encoded, Text | None]  # with the text that it came from, if any
@@ -40,9 +41,20 @@ class TextSums:
         self.kept = heapq.nsmallest(_KEPT_ROWS, self.kept + rows, key=lambda row: _shuffled(row[0].tokens))
 
 
+def check_read(read: object) -> None:
+    if read not in ("mean", "last"):
+        raise SteeringError(f"read must be 'mean' or 'last', not {read!r}.")
+
+
 def content_example(row: Encoded, *, start: int = 1, weight: float = 1.0) -> Example:
     """Reads a row's content, but no token before `start`. The first token is an attention sink, and huge."""
     return Example(row.tokens, max(row.start, start), weight, origin=max(0, row.start - 1))
+
+
+def mean_example(row: Encoded, sign: int = 1) -> Example:
+    """Its weighted sum is the mean over the row's content. The first token is read only if there is no other."""
+    start = min(max(1, row.start), len(row.tokens) - 1)
+    return content_example(row._replace(start=start), start=0, weight=sign / (len(row.tokens) - start))
 
 
 def last_example(row: Encoded, *, weight: float = 1.0) -> Example:

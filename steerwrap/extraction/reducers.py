@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steerwrap.activations.processes import Processes
-from steerwrap.activations.stream import ReadTokens
+from steerwrap.extraction.processes import Processes
+from steerwrap.extraction.stream import ReadTokens
 from vector_hub import SteeringError
 
 
@@ -55,6 +55,44 @@ class Sums:
             self.totals = pad(self.totals, (0, more_width, 0, 0, 0, more_slots))
             self.unsigned = pad(self.unsigned, (0, more_width))
             self.counts = pad(self.counts, (0, more_slots))
+
+
+class ByExample:
+    """Each example's weighted sum of states."""
+
+    def __init__(self, sites: int, examples: int) -> None:
+        self.totals = torch.zeros(sites, examples, 0)  # [sites, examples, width]
+
+    def add(self, site: int, states: Tensor, tokens: ReadTokens) -> None:
+        self._widen(states.shape[1])
+        numbers, slots = tokens.examples.unique(return_inverse=True)
+        weighted = states * tokens.weights[:, None].to(states.device)
+        sums = states.new_zeros(len(numbers), states.shape[1]).index_add_(0, slots.to(states.device), weighted)
+        self.totals[site, numbers] += sums.cpu()
+
+    def finish(self, examples: int, processes: Processes) -> None:
+        self._widen(max(processes.gather(self.totals.shape[2])))
+        processes.add_up(self.totals)
+        check_finite(self.totals)
+
+    def _widen(self, width: int) -> None:
+        if width > self.totals.shape[2]:
+            self.totals = self.totals.new_zeros(*self.totals.shape[:2], width)
+
+
+class Projections:
+    """Each token's product with one direction for each site."""
+
+    def __init__(self, directions: Tensor) -> None:
+        self.directions = directions
+        self.values: list[list[Tensor]] = [[] for _ in directions]
+
+    def add(self, site: int, states: Tensor, tokens: ReadTokens) -> None:
+        self.values[site].append((states @ self.directions[site].to(states.device)).cpu())
+
+    def finish(self, examples: int, processes: Processes) -> None:
+        for values in self.values:
+            check_finite(torch.cat(values))
 
 
 def check_finite(summary: Tensor) -> None:

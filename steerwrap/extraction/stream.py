@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from steerwrap.activations.packing import Batch, Packer
-from steerwrap.activations.processes import Processes
 from steerwrap.data.tokens import chunks
 from steerwrap.display.progress import progress_bar
+from steerwrap.extraction.packing import Batch, Packer
+from steerwrap.extraction.processes import Processes
 from vector_hub import SteeringError
 
 WINDOW = 1024  # examples that are sorted together; memory doesn't grow past it

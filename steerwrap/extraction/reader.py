@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from steerwrap.activations.packing import Packer
-from steerwrap.activations.processes import process_group
-from steerwrap.activations.stream import Example, Reducer, stream_activations
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.tokens import Encoder, Tokenizer
+from steerwrap.extraction.packing import Packer
+from steerwrap.extraction.processes import process_group
+from steerwrap.extraction.stream import Example, Reducer, stream_activations
 from steerwrap.models.decoder import BlockSpec, Decoder
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.runner import Runner

@@ -1,0 +1,73 @@
+"""The command that fits a probe, and scores texts with one."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from steerwrap.cli import options
+
+
+def probe(
+    loading: options.ModelOptions,
+    source: options.DataOptions,
+    out: Annotated[Path | None, Option(help="Fit a probe to --texts, and save it in this folder.")] = None,
+    saved: Annotated[str | None, Option("--probe", help="Score --texts with this probe: a folder or a Hub id.")] = None,
+    negatives: Annotated[Path | None, Option(help="Texts that it mustn't match. By default, built-in ones.")] = None,
+    layers: options.Layers = None,
+    false_alarm_rate: Annotated[
+        float | None, Option(help="Set the threshold so that this share of negatives passes it.")
+    ] = None,
+    description: Annotated[str | None, Option(help="Text for the probe's card.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print scores as JSON Lines, and no table.")] = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Fit a probe that recognises texts like yours, or score a file of texts with one."""
+    import steerwrap
+
+    if not source.texts or (out is None) == (saved is None):
+        raise ValueError("Give --texts, with either --out to fit a probe or --probe to score them.")
+    texts, template = source.load(), loading.template_variables
+    if out is None:
+        if negatives or layers or description or false_alarm_rate is not None:
+            raise ValueError("--negatives, --layers, --false-alarm-rate and --description go with --out.")
+        loaded = steerwrap.Probe.from_pretrained(str(saved))
+        scores = loaded.score(*loading.load(), texts, chat_template_kwargs=template).tolist()
+        _print_scores(
+            [text if isinstance(text, str) else text[-1]["content"] for text in texts],
+            scores,
+            loaded.threshold,
+            as_json,
+        )
+        return
+    others = steerwrap.read_texts(negatives, encoding=source.encoding) if negatives else None
+    options.check_out(out)
+    fitted = steerwrap.fit_probe(
+        *loading.load(),
+        texts,
+        others,
+        layers=options.parse_layers(layers),
+        false_alarm_rate=false_alarm_rate,
+        description=description,
+        chat_template_kwargs=template,
+        seed=seed,
+    )
+    fitted.save_pretrained(out)
+    print(
+        f"Saved {out}: layer {fitted.layer}, threshold {fitted.threshold:.3g}. On held-out texts it found "
+        f"{fitted.scores['hit_rate']:.0%} of the positives, with {fitted.scores['false_alarm_rate']:.1%} false alarms."
+    )
+
+
+def _print_scores(texts: list[str], scores: list[float], threshold: float, as_json: bool) -> None:
+    from steerwrap.display.terminal import print_table
+
+    rows = [
+        {"score": score, "positive": score >= threshold, "text": text}
+        for text, score in zip(texts, scores, strict=True)
+    ]
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n")
+    else:
+        print_table(rows)
