@@ -4,13 +4,15 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 DATA ?= data
 GPT2 := openai-community/gpt2
+CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
 
 .PHONY: demo test lint bench architectures test-engines test-install
 
 demo: .venv/.base
-	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --out out/gpt2-fantasy
-	$(BIN)/steerwrap generate --model $(GPT2) --vector out/gpt2-fantasy \
-		"Yesterday I walked into town and" "My neighbour told me that" "The meeting began when"
+	$(BIN)/steerwrap extract --model $(CHAT) --prompt "Be extremely excited and enthusiastic." --out out/excited \
+		--sample "What is the capital of Peru?" --sample "Why is the sky blue?"
+	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --out out/gpt2-fantasy \
+		--sample "Yesterday I walked into town and" --sample "My neighbour told me that"
 
 test: lint
 	$(BIN)/pytest --numprocesses 2

@@ -16,17 +16,28 @@ Everything is imported from `steerwrap`, unless another module is named. This pa
 A bad value or file raises `SteeringError`, which is a `ValueError`. A model or a call that can't be steered raises its
 subclass `UnsupportedModelError`. A missing file or a failed transfer raises `OSError`.
 """
-_VECTOR = "replace select without from_pretrained save_pretrained push_to_hub to_gguf"
+_METHODS = "from_prompt mean_centred contrastive fit tune fit_cap mean_activation Background.compute"
+_VECTOR = "replace select without when unless from_pretrained save_pretrained push_to_hub to_gguf"
 _MODEL = (
     "from_pretrained forward generate add_adapter load_adapter add_weighted_adapter set_adapter disable_adapter "
     "delete_adapter adapters active_adapters save_pretrained push_to_hub export_lora merge_and_unload get_base_model "
     "unload"
 )
-_ANALYSES = "logit_lens token_scores similarity strongest_dimensions relative_size anisotropy"
+_ANALYSES = (
+    "logit_lens token_scores similarity strongest_dimensions relative_size anisotropy separation consistency "
+    "principal_components"
+)
+_PROBE = "score replace from_pretrained save_pretrained push_to_hub"
 SECTIONS = {
-    "Making a vector": "mean_centred contrastive fit tune mean_activation Background.compute".split(),
+    "Making a vector": _METHODS.split(),
+    "Probes": [
+        "fit_probe",
+        "Probe",
+        *(f"Probe.{name}" for name in _PROBE.split()),
+        *"Monitor Monitor.scores Monitor.stopping_criterion".split(),
+    ],
     "Reading data": "read_texts read_pairs".split(),
-    "Measuring": "evaluate next_token_logprobs bias.measure_bias".split(),
+    "Measuring": "evaluate with_samples activations next_token_logprobs bias.measure_bias".split(),
     "Vectors": ["SteeringVector", *(f"SteeringVector.{name}" for name in _VECTOR.split()), "vector_hub.list_vectors"],
     "Steering a model": ["SteeredModel", *(f"SteeredModel.{name}" for name in _MODEL.split()), "unload"],
     "Analysis": [f"analysis.{name}" for name in _ANALYSES.split()],

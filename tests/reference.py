@@ -20,13 +20,14 @@ def chosen_tokens(positions, prompt_length, length):
     return [index for index in range(*spans[positions]) if index < length]
 
 
-def steer_one(state, direction, scale, vector):
+def steer_one(state, direction, scale, vector, target):
     unit = direction / direction.norm()
     along = (state @ unit)[..., None]
     result = {
         "add": state + scale * direction,
         "ablate": state - scale * along * unit,
-        "clamp": state + scale * (direction.norm() - along) * unit,
+        "clamp": state + scale * (target - along) * unit,
+        "cap": torch.where(along > target, state - scale * (along - target) * unit, state),
     }[vector.operator]
     if vector.preserve_norm:
         result = result * state.norm(dim=-1, keepdim=True) / result.norm(dim=-1, keepdim=True)
@@ -35,7 +36,7 @@ def steer_one(state, direction, scale, vector):
 
 @contextmanager
 def hooked(blocks, steering, prompt_length=None):
-    """`steering` is a list of (vector, weight), applied in that order."""
+    """`steering` is a list of (vector, weight), applied in that order. Every gate is taken to be open."""
 
     def hook(vector, weight, layer):
         def steer(module, args, output):
@@ -43,8 +44,13 @@ def hooked(blocks, steering, prompt_length=None):
             at = chosen_tokens(vector.positions, prompt_length or state.shape[1], state.shape[1])
             if (vector.operator != "add" or vector.preserve_norm) and not isinstance(vector.positions, tuple):
                 at = [index for index in at if index != 0]  # the attention sink
+            if vector.gate is not None:
+                prompt = prompt_length or state.shape[1]
+                first = prompt - 1 if layer > vector.gate.probe.layer else prompt
+                at = [index for index in at if index >= first]
             direction = vector.directions[layer].to(state)
-            state[:, at] = steer_one(state[:, at], direction, weight * vector.strength, vector)
+            target = vector.targets.get(layer, direction.norm())
+            state[:, at] = steer_one(state[:, at], direction, weight * vector.strength, vector, target)
             return state if torch.is_tensor(output) else (state, *output[1:])
 
         return steer
@@ -63,7 +69,37 @@ def run(model, tokens, **inputs):
     return model(ids, use_cache=False, **inputs).logits[0]
 
 
+def turn_of(probe, prompt):
+    """The indices of the tokens that a probe reads."""
+    start, gap, end, last = probe.turn
+    if not start:
+        return list(range(1, len(prompt)))[-last:] or [0]
+    opening = max(n for n in range(len(prompt)) if tuple(prompt[n : n + len(start)]) == start) + len(start)
+    return list(
+        range(opening + gap, min(n for n in range(opening, len(prompt)) if tuple(prompt[n : n + len(end)]) == end))
+    )
+
+
+def probability(model, probe, tokens, at, steering=(), prompt_length=None):
+    """Of the mean state at these indices, as the stream arrives at the probe's layer."""
+    below = [(v.select(kept), w) for v, w in steering if (kept := [n for n in v.layers if n < probe.layer])]
+    with hooked(blocks_of(model), below, prompt_length):
+        states = activations(model, tokens, probe.layer)
+    return torch.sigmoid(states[at].mean(0) @ probe.weight.double() + probe.bias).item()
+
+
+def without_shut_gates(model, prompt, steering):
+    kept = [term for term in steering if term[0].gate is None]
+    for term in sorted((term for term in steering if term[0].gate), key=lambda term: term[0].gate.probe.layer):
+        probe, negated = term[0].gate
+        so_far = [each for each in steering if each in kept]
+        if (probability(model, probe, prompt, turn_of(probe, prompt), so_far) >= probe.threshold) != negated:
+            kept.append(term)
+    return [term for term in steering if term in kept]
+
+
 def logits(model, tokens, steering=(), prompt_length=None, **inputs):
+    steering = without_shut_gates(model, tokens[:prompt_length], steering)
     with hooked(blocks_of(model), steering, prompt_length):
         return run(model, tokens, **inputs)
 

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from steerwrap import SteeringVector
+from steerwrap import Probe, SteeringVector
 
 WIDTH, DEPTH, VOCABULARY = 32, 4, 400
 SENTENCES = (Path(__file__).parents[1] / "docs/examples/fantasy.txt").read_text().splitlines()
@@ -67,6 +67,10 @@ def model(kind="llama"):
 def vector(seed=0, layers=(1, 2), width=WIDTH, **config):
     generator = torch.Generator().manual_seed(seed)
     return SteeringVector({layer: torch.randn(width, generator=generator) for layer in layers}, **config)
+
+
+def probe(seed=0, layer=1, width=WIDTH, **config):
+    return Probe(torch.randn(width, generator=torch.Generator().manual_seed(100 + seed)), layer=layer, **config)
 
 
 @cache

@@ -57,6 +57,8 @@ def read_vector(path: Path) -> tuple[Directions, Fields, StoredGate | None]:
     config, tensors = _read(path, _VECTOR_KEY)
     layers, checksum, gate = (config.pop(name, None) for name in ("layers", "crc32", "gate"))
     _check_fields(config, VectorConfig)
+    if config.get("operator") == "cap" and "targets" not in config:
+        raise SteeringError("its cap is missing its targets.")
     if gate is not None:
         if gate.keys() != {"negated", "probe"} or not isinstance(gate["negated"], bool):
             raise SteeringError(f"its gate must have just 'probe' and a boolean 'negated', but has {sorted(gate)}.")

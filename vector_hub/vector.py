@@ -19,6 +19,7 @@ from vector_hub.probe import Gate, Probe
 # Measurements that stop being true when the steering changes in more than its strength.
 _UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}, "samples": ()}
 _CALIBRATION = "calibration"  # its key in `settings`
+_APPLY_TOGETHER = "If one model takes them all, set_adapter({name: weight, ...}) applies them together."
 
 
 class LoadOptions(hub.DownloadOptions, total=False):
@@ -65,7 +66,7 @@ class SteeringVector(VectorConfig):
         if gate is not None:
             if not isinstance(gate, Gate) or not isinstance(gate.probe, Probe):
                 raise SteeringError("A gate takes a Probe, as in vector.when(probe). Probe.from_pretrained loads one.")
-            _shared_origin([self, gate.probe], "The vector and the probe")
+            _shared_origin([self, gate.probe], "The vector and the probe", "Make both on one model.")
         self._store("directions", checked)
         self._store("gate", gate)
 
@@ -272,14 +273,14 @@ def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
     return SteeringVector(total, positions=positions, gate=gate, method="sum", **origin)
 
 
-def _shared_origin(vectors: Sequence[Provenance], what: str = "The vectors") -> dict[str, Any]:
+def _shared_origin(vectors: Sequence[Provenance], what: str = "The vectors", advice: str = _APPLY_TOGETHER) -> dict[str, Any]:
     origin = {}
     for name in ("width", "depth", "model_type", "base_model", "revision"):
         known = {getattr(vector, name) for vector in vectors} - {None}
         if len(known) > 1 and name != "revision":
             raise SteeringError(
                 f"{what} are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. "
-                "If only the name differs, and one model takes both, clear it with replace(base_model=None)."
+                f"{advice}"
             )
         origin[name] = known.pop() if len(known) == 1 else None
     return origin

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from benchmarks.speed.conftest import SMOL, load, twin
-from steerwrap import SteeredModel, SteeringVector
+from steerwrap import Probe, SteeredModel, SteeringVector
 
 PEERS = ("steering-vectors", "repeng")
 
@@ -79,6 +79,15 @@ def test_sixteen_rows_each_with_its_own_vector(race, report):
 
     seconds = race({"plain": decoding(twin(model), 8, 16), "ours": ours}, rounds=25)
     assert report("% over the plain batch, 16 vectors", (seconds["ours"] / seconds["plain"] - 1) * 100) < 2
+
+
+def test_sixteen_gated_and_monitored_rows(race, report):
+    model = load(SMOL)[0]
+    steered, probes = SteeredModel(twin(model)), [Probe(torch.randn(576), layer=8) for _ in range(16)]
+    vectors = [everywhere(model, seed).when(probe) for seed, probe in enumerate(probes)]
+    ours = decoding(steered, 16, 16, steering=vectors, monitor=probes[0], return_dict_in_generate=True)
+    seconds = race({"plain": decoding(twin(model), 16, 16, return_dict_in_generate=True), "ours": ours}, rounds=25)
+    assert report("% over the plain batch, 16 gates and a monitor", (seconds["ours"] / seconds["plain"] - 1) * 100) < 2
 
 
 def test_a_batch_against_a_peer_serving_one_at_a_time(race, report):

@@ -84,7 +84,7 @@ def together(reader, pair, vectors, questions):
 
 
 def summary(scores):
-    """Each condition's mean success, with its interval over instructions. A prompt's best place is chosen in hindsight."""
+    """Each condition's mean success, with its interval over instructions. The best place is chosen in hindsight."""
     success = {name: np.array([each[name][2] for each in scores]) for name in scores[0]}
     success["best place"] = np.maximum(success["system"], success["both"])
     success["best of three places"] = np.maximum(success["best place"], success["user"])

@@ -57,7 +57,13 @@ def extract(
     import steerwrap
 
     name = _method(method, prompt, source)
-    given = {"background": background, "read": read, "direction": direction, "steps": steps, "budget": budget}
+    given: dict[str, object] = {
+        "background": background,
+        "read": read,
+        "direction": direction,
+        "steps": steps,
+        "budget": budget,
+    }
     given |= {"opposite": opposite, "positions": positions}
     settings: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
     for option in settings:

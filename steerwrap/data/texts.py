@@ -18,9 +18,12 @@ _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot":
 class Completion(Chat):
     """A chat made from a record's prompt and reply. A model with no chat template reads it as one string."""
 
+    @property
+    def prompt(self) -> str:
+        return "\n\n".join(message["content"] for message in self[:-1])
+
     def joined(self) -> str:
-        *context, reply = (message["content"] for message in self)
-        prompt = "\n\n".join(context)
+        prompt, reply = self.prompt, self[-1]["content"]
         needs_space = prompt[-1:].strip() and reply[:1].strip()
         return f"{prompt} {reply}" if needs_space else f"{prompt}{reply}"
 

@@ -70,17 +70,17 @@ class ReplyBudget:
 
 
 def _strength_in_replies(budget: ReplyBudget, vector: SteeringVector, visible: float) -> float:
-    def cost(strengths: list[float]) -> list[float]:
-        return budget.spent([vector.replace(strength=strength) for strength in strengths])
-
     ladder = [visible * multiple for multiple in CALIBRATION.multiples]
-    strength = solve_strength(cost, ladder, step_limits=(1 / 4, 1))
-    if strength < CALIBRATION.least_visible * visible:
+    candidates = [vector.replace(strength=strength) for strength in ladder]
+    spent = budget.spent(candidates)
+    # A weaker vector would do nothing. So if these all cost too much, the budget counts from the cheapest.
+    unavoidable = min(spent) if min(spent) > 1 else 0
+    strength = solve_strength(lambda _: [share - unavoidable for share in spent], ladder, step_limits=(1, 1))
+    if unavoidable:
         logger.warning(
-            "No strength both shows this vector plainly and keeps the model's replies sound, so it's set to a faint "
-            "%.3g. %s. Try fit or from_prompt.",
+            "No strength both shows this vector and keeps replies sound, so it's set to %.3g. %s. Try fit.",
             strength,
-            budget.figures(vector.replace(strength=ladder[0])),
+            budget.figures(min(candidates, key=lambda candidate: abs(candidate.strength - strength))),
         )
     return strength
 

@@ -65,8 +65,7 @@ class CalibrationConfig:
     loop_budget: float = 0.06
     clear_overspend: float = 3.5  # times a budget: more than two dozen questions give by chance
     least_answered: float = 0.25  # the replies of a model that answers fewer say nothing of the strength
-    multiples: tuple[float, ...] = (0.6, 0.9, 1.35, 2.0)  # of the strength at which the drift is reached
-    least_visible: float = 0.6  # the multiple below which few replies show a vector
+    multiples: tuple[float, ...] = (0.6, 0.9, 1.35, 2.0)  # of the strength at that drift. Few replies show less
 
 
 @dataclass(frozen=True)

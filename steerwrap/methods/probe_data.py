@@ -42,7 +42,7 @@ def in_contexts(
         for text in side:
             if _is_lone_turn(text):
                 for copy in range(copies):
-                    yield number, [*contexts[(number * copies + copy) % len(contexts)], *text]  # type: ignore[list-item]
+                    yield number, [*contexts[(number * copies + copy) % len(contexts)], *text]
             else:
                 yield number, text
             number += 1

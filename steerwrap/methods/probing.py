@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from scipy.special import expit
 from torch import Tensor, nn
 
@@ -99,7 +100,7 @@ def score_texts(
         reader.decoder.check_probe(probe)
         placed = [_placed(reader.encoder, text) for text in every_text(texts)]
         (states,) = _turn_states(reader, placed, probe.turn, [probe.layer])
-    return (states @ probe.weight + probe.bias).sigmoid()
+    return torch.sigmoid(states @ probe.weight + probe.bias)
 
 
 def _placed(encoder: Encoder, text: Text) -> Text:
@@ -127,7 +128,7 @@ def _is_reply(text: Text) -> bool:
 
 def _rendered(encoder: Encoder, text: Text) -> Rendered:
     if isinstance(text, Completion) and not encoder.has_template:
-        return Rendered(text.joined(), begin=len(text.joined()) - len(text[-1]["content"]))
+        return Rendered(text.joined(), begin=len(text.prompt))
     return encoder.render(text) if _is_reply(text) else encoder.render_prompt(text)
 
 

@@ -55,9 +55,9 @@ class Tuning:
         if self.evaluation is None:
             least = min(self.table, key=lambda row: row["loss"])
             return (
-                f"No winner: no candidate stayed fluent and kept a chat model's replies sound. The most fluent, at strength "
-                f"{least['strength']:g}, added {least['loss']:.2f} nats and {least['repetition']:.2f} repetition. "
-                "Try lower strengths or a larger budget."
+                "No winner: no candidate stayed fluent and kept a chat model's replies sound. The most fluent, at "
+                f"strength {least['strength']:g}, added {least['loss']:.2f} nats and {least['repetition']:.2f} "
+                "repetition. Try lower strengths or a larger budget."
             )
         gain = self.evaluation["vector"].over(self.evaluation["random"])
         if self.vector is None:

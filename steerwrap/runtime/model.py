@@ -260,9 +260,7 @@ class SteeredModel(ModuleProxy):
     def _active_vectors(self) -> list[SteeringVector]:
         self._steerer.check_attached()
         if gated := [name for name in self.active_adapters if self.adapters[name].gate]:
-            raise SteeringError(
-                f"Adapter {gated[0]!r} is gated, and weights can't hold a gate. Use save_pretrained, or the vLLM plugin."
-            )
+            raise SteeringError(f"Adapter {gated[0]!r} is gated, and weights can't hold a gate. Use save_pretrained.")
         return [term.vector.replace(strength=term.scale) for term in self._steerer.active_terms()]
 
 

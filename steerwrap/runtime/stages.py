@@ -1,6 +1,6 @@
 """Arranges every row's terms into stages. A stage is one operator, applied to all rows at once.
 
-A row's plain additions with the same positions and gate are summed into one stage. Each other term takes a stage of its own.
+A row's plain additions with the same positions and gate are summed into one stage. Each other term has its own.
 """
 
 from collections.abc import Mapping, Sequence

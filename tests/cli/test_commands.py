@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from steerwrap import SteeringVector, contrastive, mean_centred
+from steerwrap import SteeringVector, contrastive, from_prompt, mean_centred
 from steerwrap.cli import main
 from tests import reference, tiny
 from tests.bias.test_bias import answering_model
@@ -160,3 +160,26 @@ def test_bias_writes_its_results(run, tmp_path):
     results = json.loads((tmp_path / "audit/results.json").read_text())
     assert list(results["steered"]) == ["hiring", "medical"] and (tmp_path / "audit/report.html").exists()
     assert isinstance(results["unsteered"]["medical"]["gender"]["gap"], float)
+
+
+def test_extract_from_a_prompt_then_evaluate(run, error_of, tmp_path):
+    line = "extract --model MODEL --out a --texts texts.txt --description Terse --sample Hi --prompt"
+    assert "unsteered" in run(line, "Be terse.")
+    made = from_prompt(tiny.model(), tiny.tokenizer(chat=True), "Be terse.", requests=tiny.SENTENCES[:20])
+    assert SteeringVector.from_pretrained("a").directions == made.directions
+    card = (tmp_path / "a/README.md").read_text()
+    assert "Terse" in card and "| Hi |" in card and "Be terse" not in card
+    output = run("evaluate --model MODEL --vector a --samples 2 --new-tokens 4 --json --prompt", "Be terse.")
+    rows = list(map(json.loads, output.splitlines()))
+    assert [row["steering"] for row in rows] == ["unsteered", "vector", "random", "prompt"] and "stopped" in rows[0]
+    assert "--opposite goes with --prompt" in error_of("extract --model MODEL --texts texts.txt --opposite x --out b")
+    assert "give --prompt" in error_of("evaluate --model MODEL --vector a")
+
+
+def test_probe_fits_and_scores(run, error_of, tmp_path):
+    (tmp_path / "dragons.txt").write_text("\n".join(DRAGONS))
+    assert "100% of the positives" in run("probe --model MODEL --texts dragons.txt --negatives texts.txt --out p")
+    for name, expected in (("dragons", True), ("texts", False)):
+        rows = run(f"probe --model MODEL --probe p --texts {name}.txt --json").splitlines()
+        assert {json.loads(row)["positive"] for row in rows} == {expected}
+    assert "either --out" in error_of("probe --model MODEL --texts texts.txt")

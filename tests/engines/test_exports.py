@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from steerwrap import SteeredModel, SteeringVector, mean_centred
+from steerwrap import SteeredModel, SteeringVector, from_prompt, mean_centred
 from tests import tiny
 from tests.engines.conftest import ENGINES, SMOL, request, serving
 
@@ -100,21 +100,32 @@ def write_gguf_model(model, tokenizer, path):
     writer.close()
 
 
-def test_llama_cpp(vector, prompt, tokenizer, assert_as_steerwrap, tmp_path):
-    write_gguf_model(smol(), tokenizer, tmp_path / "model.gguf")
-    vector.to_gguf(tmp_path / "vector.gguf")
-    command = [
-        ENGINES / "llama.cpp/bin/llama-server",
-        "-m",
-        tmp_path / "model.gguf",
-        "--control-vector",
-        tmp_path / "vector.gguf",
-    ]
+def in_llama_cpp(vector, prompt, tokenizer, folder):
+    """The greedy tokens, and their log-probabilities."""
+    write_gguf_model(smol(), tokenizer, folder / "model.gguf")
+    vector.to_gguf(folder / "vector.gguf")
+    command = [ENGINES / "llama.cpp/bin/llama-server", "-m", folder / "model.gguf"]
+    command += ["--control-vector", folder / "vector.gguf"]
     command += ["--offline", "--no-ui", "-t", "1", "-c", "256", "-np", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    with serving(command, tmp_path / "log") as url:
+    with serving(command, folder / "log") as url:
         reply = request(f"{url}/completion", {"prompt": prompt, "n_predict": STEPS, "temperature": 0, "n_probs": 1})
     steps = reply["completion_probabilities"]
-    assert_as_steerwrap([step["id"] for step in steps], [step["logprob"] for step in steps])
+    return [step["id"] for step in steps], [step["logprob"] for step in steps]
+
+
+def test_llama_cpp(vector, prompt, tokenizer, assert_as_steerwrap, tmp_path):
+    assert_as_steerwrap(*in_llama_cpp(vector, prompt, tokenizer, tmp_path))
+
+
+def test_a_vector_from_a_prompt_gives_the_same_reply_in_llama_cpp(tokenizer, tmp_path):
+    vector = from_prompt(smol(), tokenizer, "Talk like a pirate.", positions="all")
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello!"}], add_generation_prompt=True).input_ids
+    steered = SteeredModel(smol(), vector)
+    ours, plain = (
+        steered.generate(torch.tensor([ids]), max_new_tokens=STEPS, steering=choice)[0, len(ids) :].tolist()
+        for choice in ("default", None)
+    )
+    assert in_llama_cpp(vector, ids, tokenizer, tmp_path)[0] == ours != plain
 
 
 def test_repeng_reads_our_gguf_and_we_read_its(vector, prompt, tmp_path):

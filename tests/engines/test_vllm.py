@@ -16,12 +16,12 @@ from steerwrap.serving.vllm.support import MODEL_TYPES
 from tests import tiny
 from tests.engines.conftest import request, serving
 from tests.engines.vllm_processes import IN_PROCESS, PYTHON, environment, offline
-from tests.runtime import mix
+from tests.runtime import mix, test_gates
 from tests.test_docs import ROOT, blocks
 
 WIDTH, TOKENS = 128, 12
 CHOICES = [None, *({name: 1.0} for name in mix.VECTORS), mix.ROWS[0], mix.ROWS[2], {"add": -1.0}, {"add": 0.0}]
-CHOICES += [{"response": 1.0}, {"indices": 1.0}, None]
+CHOICES += [{"response": 1.0}, {"indices": 1.0}]
 # The same steering recurs with another prompt length, which moves its positions.
 PROMPTS = [[4 + n * 7 % 390 for n in range(96 + number // 13 * 31 + number % 3)] for number in range(16)]
 # Small enough to split prompts into chunks, and to preempt: 24 blocks of 32 tokens for 16 requests.
@@ -69,6 +69,30 @@ def run_offline(setup, runner, folder, variables=IN_PROCESS, without_salt=False,
 def test_offline(served, kind, runner, tmp_path):
     report = run_offline(served(kind), runner, tmp_path)
     assert report["tokens"] == served(kind).expected and report["cached"][0] > 0 and report["preempted"] > 0
+
+
+@pytest.mark.parametrize("mode", ["V1", "V2", "compiled"])
+def test_gated_requests(served, mode, tmp_path):
+    """Each turn lies across two chunks, after a prefix that the cache holds."""
+    setup = served("llama")
+    model = transformers.AutoModelForCausalLM.from_pretrained(setup.model)
+    prompts = [[*PROMPTS[0][:68], 2, 50, 7, *range(53 + 9 * n, 73 + 9 * n + n % 3), 3, 2, 51] for n in range(16)]
+    probe = test_gates.dividing(model, tiny.probe(width=WIDTH, turn=test_gates.TURN), prompts)
+    vectors = {"when": tiny.vector(1, range(4), WIDTH).when(probe), "plain": tiny.vector(2, [2], WIDTH)}
+    vectors["unless"] = tiny.vector(3, [0, 2], WIDTH, operator="cap", targets={0: -9, 2: -9}).unless(probe)
+    steered = SteeredModel(model)
+    for name, vector in vectors.items():
+        steered.add_adapter(name, vector)
+    steered.save_pretrained(tmp_path / "vectors")
+    choices = [{"when": 1}, {"unless": 1}, {"when": -1, "unless": 1, "plain": 1}, None] * 4
+    expected = steered.generate(**tiny.batch(prompts), steering=choices, max_new_tokens=40)[:, -40:].tolist()
+    named = ",".join(f"{name}={tmp_path / 'vectors' / name}" for name in vectors)
+    job = {"engine": ENGINE | {"model": setup.model, "enforce_eager": mode != "compiled"}, "tokens": 40}
+    with offline(job, tmp_path, environment(mode.replace("compiled", "V1"), named, **IN_PROCESS)) as run:
+        for _ in range(2):  # the second time, every prompt has been seen
+            report = run(list(zip(prompts, choices, strict=True)))
+            assert report["tokens"] == expected
+    assert report["preempted"] > 0 and any(report["cached"])
 
 
 def test_it_goes_wrong_without_the_salt(served, tmp_path):

@@ -9,6 +9,7 @@ from tests import reference, tiny
 VECTORS = {
     "ablate": tiny.vector(1, operator="ablate"),
     "clamp": tiny.vector(2, [0, 2], operator="clamp", positions="response", strength=0.7),
+    "cap": tiny.vector(9, [1, 3], operator="cap", targets={1: -0.2}),
     "keep": tiny.vector(3, preserve_norm=True, positions="prompt"),
     "add": tiny.vector(4, strength=0.5),
     "other": tiny.vector(5, [0, 3]),
@@ -16,7 +17,11 @@ VECTORS = {
     "response": tiny.vector(7, positions="response"),
     "indices": tiny.vector(8, positions=(0, -2)),
 }
-ROWS = [{"response": 1.0, "add": -2.0, "clamp": 1.0, "ablate": 0.5}, None, {"indices": 2.0, "keep": 1.0, "prompt": 1.0}]
+ROWS = [
+    {"response": 1.0, "add": -2.0, "clamp": 1.0, "ablate": 0.5},
+    None,
+    {"indices": 2.0, "keep": 1.0, "prompt": 1.0, "cap": 1.0},
+]
 
 
 def wrap(model):

@@ -13,7 +13,7 @@ from steerwrap.serving.catalogue import Catalogue
 from steerwrap.serving.vllm import support
 from steerwrap.serving.vllm.buffers import Buffers, Request
 from tests import reference, tiny
-from tests.runtime import mix
+from tests.runtime import mix, test_gates
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,11 @@ def test_any_chunk_of_any_request_is_steered_as_the_reference_does(catalogue, st
     states = torch.randn(1, 12, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
     for step in steps:
         _, _, starts, counts = zip(*step, strict=True)
-        buffers.fill([Request(catalogue.terms({"steering": c}), length) for c, length, _, _ in step], starts, counts)
+        buffers.fill(
+            [Request.of(catalogue, catalogue.terms({"steering": c}), None, length) for c, length, _, _ in step],
+            starts,
+            counts,
+        )
         expected = []
         for choice, length, start, count in step:
             with reference.hooked(
@@ -55,6 +59,58 @@ def test_any_chunk_of_any_request_is_steered_as_the_reference_does(catalogue, st
         output = buffers.run_block(catalogue.layers.index(2), lambda h: (h / 4, 3 * h / 4) if split else h[None], flat)
         tiny.close(sum(output), torch.cat(expected))
     assert addresses == [tensor.data_ptr() for tensor in (buffers.token_slots, *buffers.tables[0])]
+
+
+@pytest.fixture(scope="module")
+def gated(tmp_path_factory):
+    folder, setup = tmp_path_factory.mktemp("gated"), test_gates.Gated("llama")
+    setup.steered.save_pretrained(folder)
+    return setup, Catalogue(",".join(f"{name}={folder / name}" for name in setup.vectors))
+
+
+@given(rows=st.lists(test_gates.choices, min_size=4, max_size=4), rng=st.randoms(use_true_random=True))
+def test_gates_hold_under_any_chunks_order_and_preemption(gated, rows, rng):
+    """The blocks are identities here, so each token's state depends on its own steering alone."""
+    _, catalogue = gated
+    buffers, prompts = Buffers(catalogue, 4, 128, (torch.device("cpu"), torch.float32)), test_gates.PROMPTS
+    states = torch.randn(4, 30, tiny.WIDTH, generator=torch.Generator().manual_seed(rng.getrandbits(20)))
+    requests, expected = [], []
+    for prompt, choice, own in zip(prompts, rows, states, strict=True):
+        requests.append(Request.of(catalogue, catalogue.terms({"steering": choice}), prompt, len(prompt)))
+        model, tokens = IdentityModel(own), [*prompt, 70, 71, 72, 73]
+        expected.append(reference.logits(model, tokens, gated[0].terms(choice), len(prompt)))
+    computed, reached = [0] * 4, [0] * 4
+    while waiting := [n for n in range(4) if computed[n] < len(expected[n])]:
+        running = rng.sample(waiting, rng.randint(1, len(waiting)))
+        starts = [0 if rng.random() < 0.1 else computed[n] for n in running]
+        known = [max(len(prompts[n]), reached[n] + 1) for n in running]  # a reply grows by one token a step
+        ends = [min(start + rng.choice([1, 5, 30]), most) for start, most in zip(starts, known, strict=True)]
+        spans = list(zip(running, starts, ends, strict=True))
+        buffers.fill([requests[n] for n in running], starts, [end - start for _, start, end in spans])
+        flat = torch.cat([states[n, start:end] for n, start, end in spans])
+        for index in range(len(catalogue.layers)):
+            flat = sum(buffers.run_block(index, lambda h: (h / 4, 3 * h / 4), flat))
+        tiny.close(flat, torch.cat([expected[n][start:end] for n, start, end in spans]))
+        for n, _, end in spans:
+            computed[n], reached[n] = end, max(reached[n], end)
+
+
+class IdentityModel(torch.nn.Module):
+    def __init__(self, states):
+        super().__init__()
+        self.model = torch.nn.ModuleDict({"layers": torch.nn.Sequential(*(torch.nn.Identity() for _ in range(4)))})
+        self.states, self.device, self.config = states, "cpu", SimpleNamespace(is_encoder_decoder=False)
+
+    def forward(self, ids, use_cache):
+        return SimpleNamespace(logits=self.model.layers(self.states[None, : ids.shape[1]]))
+
+
+def test_a_gated_request_needs_a_turn_and_shares_no_blocks_with_other_lengths(gated):
+    _, catalogue = gated
+    for prompt, cause in (([1, 60, 61], "can't find the user's turn"), (None, "token ids")):
+        with pytest.raises(ValueError, match=cause):
+            catalogue.turns(catalogue.terms({"steering": "when"}), prompt)
+    assert admit(catalogue, "when", length=9) != admit(catalogue, "when", length=10)
 
 
 def test_requests_share_a_salt_only_when_they_share_their_steering(catalogue):

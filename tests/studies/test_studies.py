@@ -3,12 +3,14 @@
 import json
 import runpy
 import sys
+from dataclasses import replace
 
 import pytest
 import transformers
 
 from benchmarks import datasets
 from benchmarks.studies.functions import TASKS
+from steerwrap.methods.config import PROBE
 from tests import tiny
 from tests.bias.test_bias import answering_model
 from tests.methods.test_tuning import QUESTIONS
@@ -83,6 +85,17 @@ def test_a_study_writes_its_results(name, options, key, made_up, tmp_path, monke
     monkeypatch.chdir(made_up)
     run(name, f"--model model --data . --out {tmp_path} {options}", monkeypatch)
     assert json.loads((tmp_path / f"{name}-model-quick.json").read_text())[key]
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("name", "key"), [("prompting", "success"), ("chat_defaults", "butler, fit"), ("gating", "health")]
+)
+def test_a_chat_study_writes_its_results(name, key, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("steerwrap.methods.classifier.PROBE", replace(PROBE, least_area=0, most_chance=1))
+    run(name, f"--model {model_folder} --dtype float32 --out {tmp_path}", monkeypatch)
+    (written,) = tmp_path.glob("*.json")
+    assert json.loads(written.read_text())[key]
 
 
 def test_a_missing_data_folder_says_what_to_fetch(tmp_path, monkeypatch):

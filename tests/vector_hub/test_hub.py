@@ -13,7 +13,8 @@ from steerwrap.cli import app
 from tests import tiny
 from tests.vector_hub.hub_stand_in import TOKEN, Hub
 from tests.vector_hub.test_storage import FILE, FULL
-from vector_hub import SteeringVector, list_vectors
+from vector_hub import Probe, SteeringVector, list_vectors
+from vector_hub.publishing import push_folder
 
 load = SteeringVector.from_pretrained
 
@@ -162,3 +163,11 @@ def test_a_file_past_the_limit_is_refused_before_it_is_downloaded(hub, tmp_path)
 def test_a_url_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match="Give its Hub id"):
         load("https://example.invalid/me/fantasy")
+
+
+def test_a_probe_goes_to_the_hub_as_a_vector_does(hub, tmp_path):
+    tiny.probe().push_to_hub("you/probe")
+    assert Probe.from_pretrained("you/probe") == tiny.probe()
+    tiny.probe(1).save_pretrained(tmp_path / "saved")
+    push_folder(str(tmp_path / "saved"), "you/probe")
+    assert Probe.from_pretrained("you/probe") == tiny.probe(1)

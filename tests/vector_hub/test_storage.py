@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from tests import tiny
-from vector_hub import SteeringVector, VectorFileError
+from vector_hub import Probe, SteeringVector, VectorFileError
 
 FILE = "steering_vector.safetensors"
 FULL = SteeringVector(
@@ -30,6 +30,59 @@ FULL = SteeringVector(
     usable_range=(0.5, 1.5),
     scores={"effect": 0.25},
 )
+PROBE = Probe(
+    [0.5, 0.0, -1.0],
+    layer=4,
+    bias=-2.0,
+    threshold=0.75,
+    turn=((1, 7), 1, (2,), 32),
+    description="Cooking",
+    depth=12,
+    scores={"hit_rate": 0.875},
+)
+GATED = FULL.replace(operator="cap", targets={11: -1.5}, description="A cap").unless(PROBE)
+GATED = GATED.replace(samples=[("Hi", "Hello", "Ahoy")])
+
+
+def test_format_version_2_still_opens():
+    assert SteeringVector.from_pretrained(Path(__file__).with_name("format_2.safetensors")) == GATED
+    assert Probe.from_pretrained(Path(__file__).with_name("format_2_probe.safetensors")) == PROBE
+
+
+def test_a_gated_vector_carries_its_probe_and_a_probe_travels_alone(tmp_path):
+    GATED.save_pretrained(tmp_path / "vector")
+    PROBE.save_pretrained(tmp_path / "probe")
+    assert SteeringVector.from_pretrained(tmp_path / "vector") == GATED != GATED.replace(gate=None).when(PROBE)
+    assert Probe.from_pretrained(tmp_path / "probe") == PROBE != PROBE.replace(weight=[1, 2, 3])
+    assert "unless a probe at layer 4" in (tmp_path / "vector/README.md").read_text()
+    assert "hit_rate" in (tmp_path / "probe/README.md").read_text()
+    for source in ("probe", "probe/probe.safetensors"):
+        with pytest.raises(VectorFileError, match=r"Probe\.from_pretrained"):
+            SteeringVector.from_pretrained(tmp_path / source)
+
+
+@pytest.mark.parametrize(
+    ("lose", "cause"),
+    [
+        (lambda config, tensors: tensors.pop("probe.weight"), "missing.*probe.weight"),
+        (lambda config, tensors: config.pop("gate"), "lacks the gate"),
+        (lambda config, tensors: config["gate"].pop("negated"), "negated"),
+        (lambda config, tensors: config["gate"]["probe"].pop("threshold"), "missing.*threshold"),
+        (lambda config, tensors: config["gate"]["probe"].pop("turn"), "missing.*turn"),
+        (lambda config, tensors: config.pop("targets"), "missing.*targets"),
+        (lambda config, tensors: tensors["probe.weight"].add_(1), "checksum"),
+        (lambda config, tensors: config["targets"].update({"3": 1}), "targets has layer 3"),
+    ],
+)
+def test_a_version_2_file_with_a_missing_part_is_refused(tmp_path, lose, cause):
+    GATED.save_pretrained(tmp_path)
+    with safetensors.safe_open(tmp_path / FILE, "pt") as file:
+        config = json.loads(file.metadata()["steering_vector"])
+    tensors = safetensors.torch.load((tmp_path / FILE).read_bytes())
+    lose(config, tensors)
+    safetensors.torch.save_file(tensors, tmp_path / "x.safetensors", {"steering_vector": json.dumps(config)})
+    with pytest.raises(VectorFileError, match=cause):
+        SteeringVector.from_pretrained(tmp_path / "x.safetensors")
 
 
 def test_every_field_survives_and_the_file_travels_alone(tmp_path):
@@ -85,7 +138,7 @@ def test_text_stays_text_in_the_card(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "cause"),
     [
-        ({"format_version": 2}, {}, "newer.*Upgrade"),
+        ({"format_version": 3}, {}, "newer.*Upgrade"),
         ({"format_version": None}, {}, "format_version"),
         ({"colour": "red"}, {}, "unknown fields.*colour"),
         ({"width": 4}, {}, "width 4"),
