@@ -20,8 +20,8 @@ def choose_layers(
             default = list(range(max(1, round(depth / 10)), round(depth * 0.92)))
         case "imitate":  # a style's marks are single tokens, so the late layers help
             default = list(range(1, depth - 1))
-        case "probe":  # a subject is plain early on, and the later the layer, the more that earlier turns leak in
-            default = sorted({depth * sixteenths // 16 for sixteenths in (1, 2, 4, 6, 8)})
+        case "probe":  # lower layers go by single words, and so take near misses for the subject
+            default = sorted({depth * sixteenths // 16 for sixteenths in (3, 4, 6, 8)})
         case "search":  # neighbouring layers act alike, so a dozen will do
             default = sorted({round(1 + (depth - 2) * n / 11) for n in range(12)}) if depth > 1 else []
         case "sweep":  # each layer costs a whole bias benchmark, so a few from a third of the depth up
@@ -144,8 +144,8 @@ class ProbingConfig:
     least_area: float = 0.75  # under the ROC curve
     most_chance: float = 0.01  # the p-value of that area
     # The default threshold lies midway between the weakest positives and the strongest negatives.
-    positive_tail: float = 0.1
-    negative_tail: float = 0.02
+    positive_tail: float = 0.05
+    negative_tail: float = 0.04
 
     most_contexts: int = 4  # in which one text is read
     examples_a_side: int = 200  # a side with more texts has fewer contexts for each
