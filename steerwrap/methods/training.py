@@ -8,6 +8,7 @@ from torch import Tensor
 from steerwrap.data.prompts import general_requests
 from steerwrap.display.progress import progress
 from steerwrap.extraction.reader import Reader
+from steerwrap.models.attention import UnfusedAttention
 from vector_hub import SteeringError
 
 Shifts = Mapping[int, Tensor]
@@ -32,8 +33,9 @@ def train_shifts(
 
     for _ in progress("Training", range(steps)):
         loss = next_loss(shifts())
-        with torch.enable_grad():  # asking for this gradient alone leaves the model's own untouched
-            (weights.grad,) = torch.autograd.grad(loss(shifts()), [weights])
+        with torch.enable_grad(), UnfusedAttention():
+            value = loss(shifts())
+        (weights.grad,) = torch.autograd.grad(value, [weights])  # this one alone, so the model's own stay untouched
         if not weights.grad.isfinite().all():
             raise SteeringError("The gradient holds NaN or infinity. Load the model in bfloat16 or float32.")
         optimiser.step()
