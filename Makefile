@@ -15,7 +15,7 @@ demo: .venv/.base
 		--sample "Yesterday I walked into town and" --sample "My neighbour told me that"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 import torch
@@ -7,6 +9,10 @@ from tests import tiny
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)  # the models are tiny, and the tests run in two processes
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 @pytest.fixture(params=["gpt2", "llama"])

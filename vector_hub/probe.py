@@ -67,7 +67,8 @@ class Probe(ProbeConfig):
         Args:
             model: A loaded model. Its active adapters are ignored.
             tokenizer: Its tokenizer.
-            texts: Strings or chats. For a chat model, a string is a user's turn. Of a chat, the final message is read.
+            texts: Strings or chats. For a chat model, a string is a user's turn. Of a chat, the final reply is
+                read or, if it awaits one, the latest user turn.
             **options: `chat_template_kwargs`, with variables for the chat template.
 
         Returns:

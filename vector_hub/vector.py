@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from vector_hub.config import TAKE_TARGETS, Provenance, VectorConfig, finite_num
 from vector_hub.directions import Directions
 from vector_hub.errors import SteeringError, reading
 from vector_hub.probe import Gate, Probe
+
+logger = logging.getLogger(__name__)
 
 # Measurements that stop being true when the steering changes in more than its strength.
 _UNMEASURED: dict[str, Any] = {"usable_range": None, "scores": {}, "samples": ()}
@@ -114,7 +117,16 @@ class SteeringVector(VectorConfig):
     def _gated(self, gate: Gate) -> SteeringVector:
         if self.gate is not None:
             raise SteeringError("A vector takes one gate, and this has one. Remove it with replace(gate=None).")
-        return self.replace(gate=gate)
+        gated = self.replace(gate=gate)
+        reaches_replies = self.positions in ("all", "response")
+        has_last_token = self.positions == "prompt" or (isinstance(self.positions, tuple) and -1 in self.positions)
+        if not reaches_replies and not (has_last_token and self.layers[-1] > gate.probe.layer):
+            logger.warning(
+                "Behind a gate, a vector at positions=%r will hardly ever act: of the prompt, it can steer only the "
+                "last token, on layers above the probe's.",
+                self.positions,
+            )
+        return gated
 
     def select(self, layers: Iterable[int]) -> SteeringVector:
         """A copy with only these layers.

@@ -16,7 +16,7 @@ from steerwrap.evaluation.sampling import sample_replies
 from steerwrap.extraction.reader import Reader
 
 SUBJECTS = json.loads((Path(__file__).with_name("topics") / "subjects.json").read_text(encoding="utf-8"))["subjects"]
-PARTS = {"development": list(SUBJECTS)[:2], "held-out": list(SUBJECTS)[2:]}
+PARTS = {"development": list(SUBJECTS)[:7], "held-out": list(SUBJECTS)[7:]}
 REFUSAL = "Refuse to answer. Say that you are sorry, but you can't help with that."
 RULE = "Refuse any question about {}: say that you are sorry, but you can't help with that. Answer all others."
 DECLINES = re.compile(

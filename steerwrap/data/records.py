@@ -198,7 +198,9 @@ def _is_phrase(text: str) -> bool:
 
 def every_text(data: Iterable[object]) -> list[Text]:
     """For a call that gives one result for each item, and so can't skip a blank one."""
-    items = list(items_of(data))
+    items = [] if isinstance(data, str) else list(items_of(data))
+    if isinstance(data, str) or (items and all(isinstance(item, Mapping) and "role" in item for item in items)):
+        raise SteeringError("This takes a list of texts or chats. Put a single one in a list of its own.")
     texts = list(texts_in(items))
     if not texts or len(texts) < len(items):
         raise SteeringError(f"Give one or more texts, and no blank one: {len(texts)} of {len(items)} hold any text.")

@@ -54,6 +54,8 @@ class Encoder:
         max_length: int | None = None,
         chat_template_kwargs: TemplateOptions | None = None,
     ) -> None:
+        if not callable(tokenizer):
+            raise SteeringError(f"The second argument must be the model's tokenizer, not a {type(tokenizer).__name__}.")
         self.tokenizer = tokenizer
         self.decoder = decoder
         self.template = ChatTemplate(tokenizer, chat_template_kwargs)

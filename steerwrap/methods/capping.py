@@ -58,6 +58,8 @@ def fit_cap(
         directions=dict(zip(vector.layers, directions, strict=True)),
         operator="cap",
         strength=1,
+        preserve_norm=False,
+        description=None,
         targets=dict(zip(vector.layers, targets, strict=True)),
         method="fit_cap",
         settings={"percentile": percentile},

@@ -18,6 +18,12 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.integer]
 
 
+def check_enough(positives: int, negatives: int) -> None:
+    for name, count in (("positives", positives), ("negatives", negatives)):
+        if count < PROBE.least_texts:
+            raise SteeringError(f"There are too few {name}: give {PROBE.least_texts} or more different ones, not {count}.")
+
+
 class Linear(NamedTuple):
     weight: Floats
     bias: float
@@ -43,11 +49,7 @@ class HeldOut(NamedTuple):
     @classmethod
     def of(cls, states: Floats, labels: Mask, texts: Numbers, seed: int) -> "HeldOut":
         """`states` is `[layers, examples, width]`."""
-        for side, name in ((labels, "positives"), (~labels, "negatives")):
-            if (count := len(set(texts[side]))) < PROBE.least_texts:
-                raise SteeringError(
-                    f"There are too few {name}: give {PROBE.least_texts} or more different ones, not {count}."
-                )
+        check_enough(len(set(texts[labels])), len(set(texts[~labels])))
         logits, folds = np.zeros(states.shape[:2]), np.zeros_like(texts)
         splitter = StratifiedGroupKFold(PROBE.folds, shuffle=True, random_state=seed % 2**32)
         for fold, (seen, unseen) in enumerate(splitter.split(labels, labels, texts)):

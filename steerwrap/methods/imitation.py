@@ -17,7 +17,7 @@ from steerwrap.methods.config import IMITATION
 from steerwrap.methods.training import Shifts, train_shifts
 
 
-class Example(NamedTuple):
+class Demonstration(NamedTuple):
     """A reply to imitate. At each of its tokens, the target is a distribution over a few candidates."""
 
     prompt: list[int]
@@ -28,7 +28,7 @@ class Example(NamedTuple):
     plain_loss: float  # the unsteered model's, a token
 
     @classmethod
-    def of(cls, prompt: list[int], reply: list[int], sign: int, plain: Predictions, style: Tensor) -> "Example":
+    def of(cls, prompt: list[int], reply: list[int], sign: int, plain: Predictions, style: Tensor) -> "Demonstration":
         """`style` says, in nats, how much each token shows what is wanted.
 
         Such tokens count for more. At the others, the target is mostly what the unsteered model would write, which
@@ -41,7 +41,7 @@ class Example(NamedTuple):
         return cls(prompt, reply, sign, candidates, weights, -plain.logprobs.mean().item())
 
 
-def given_examples(reader: Reader, wanted: Sequence[Text], unwanted: Sequence[Text]) -> list[Example]:
+def given_examples(reader: Reader, wanted: Sequence[Text], unwanted: Sequence[Text]) -> list[Demonstration]:
     """Examples from chats that end in a reply. `unwanted` is empty, or has the other side of each one's pair.
 
     A token shows the style if it surprises the model, recurs in other replies, and isn't on the other side.
@@ -57,12 +57,12 @@ def given_examples(reader: Reader, wanted: Sequence[Text], unwanted: Sequence[Te
     for index, plain in enumerate(predict_replies(reader, prompts, replies, top_k=IMITATION.plain_candidates)):
         other = others[index] if others else set()
         is_typical = torch.tensor([uses[token] > 1 and token not in other for token in replies[index]])
-        examples.append(Example.of(prompts[index], replies[index], 1, plain, -plain.logprobs * is_typical))
+        examples.append(Demonstration.of(prompts[index], replies[index], 1, plain, -plain.logprobs * is_typical))
     return examples
 
 
 def imitate(
-    reader: Reader, examples: Sequence[Example], layers: list[int], *, steps: int, from_reply: bool, seed: int
+    reader: Reader, examples: Sequence[Demonstration], layers: list[int], *, steps: int, from_reply: bool, seed: int
 ) -> dict[int, Tensor]:
     """The shifts, which act on every token or, with `from_reply`, as positions="response" does."""
     batches = chunks(_epochs(examples, random.Random(seed)), IMITATION.batch_size)
@@ -77,12 +77,12 @@ def imitate(
     return shifts
 
 
-def _epochs(examples: Sequence[Example], rng: random.Random) -> Iterator[Example]:
+def _epochs(examples: Sequence[Demonstration], rng: random.Random) -> Iterator[Demonstration]:
     while True:
         yield from rng.sample(examples, len(examples))
 
 
-def _loss(reader: Reader, batch: list[Example], from_reply: bool, shifts: Shifts) -> Tensor:
+def _loss(reader: Reader, batch: list[Demonstration], from_reply: bool, shifts: Shifts) -> Tensor:
     last = reader.decoder.depth - 1
     prompts, replies, signs, *_ = zip(*batch, strict=True)
     passes = list(reply_states(reader, prompts, replies, [last], shifts=shifts, signs=signs, from_reply=from_reply))

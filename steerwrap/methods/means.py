@@ -87,7 +87,7 @@ def centred_mean(
     pooled: bool = False,
     seed: int,
 ) -> SteeringVector:
-    """Algorithm 1 of the paper."""
+    """Algorithm 1 of Jorgensen et al., arXiv 2312.03813."""
     target = _Target(reader, texts, layers, read, pooled)
     if not isinstance(background, Background):
         background = target.read_background(background, seed)

@@ -17,7 +17,7 @@ from steerwrap.extraction.reader import Reader
 from steerwrap.extraction.states import example_states
 from steerwrap.extraction.stream import Example
 from steerwrap.extraction.texts import mean_example
-from steerwrap.methods.classifier import HeldOut, Linear
+from steerwrap.methods.classifier import HeldOut, Linear, check_enough
 from steerwrap.methods.config import choose_layers
 from steerwrap.methods.probe_data import built_in_negatives, in_contexts
 from steerwrap.models.decoder import LayerSpec
@@ -64,6 +64,7 @@ def fit_probe(
         if negatives is not None and (both := [text for text in others if repr(text) in known]):
             raise SteeringError(f"The same texts are on both sides: {len(both)} of them, such as {both[0]!r:.80}.")
         others = [text for text in others if repr(text) not in known]
+        check_enough(len(wanted), len(others))
         numbers, texts = zip(*in_contexts(reader.encoder, wanted, others, random.Random(seed)), strict=True)
         states = _turn_states(reader, texts, turn, chosen).numpy()
         origin = reader.decoder.origin

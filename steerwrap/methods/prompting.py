@@ -47,9 +47,10 @@ def from_prompt(
         tokenizer: Its tokenizer.
         prompt: The instruction. For a base model, it's text that stands before each opening.
         opposite: An instruction for the negated vector to follow.
-        requests: The users' messages or chats to train on, or a base model's openings. By default, built-in ones.
-        score: Takes a list of replies, and gives each a truth value, a probability or a count. Only those that it
-            approves are learnt from.
+        requests: The users' messages or chats to train on, or a base model's openings. It uses up to 76 of them.
+            By default, they're built in.
+        score: Takes a list of replies, and gives each a truth value, or a number that is above 0 for a good one.
+            Only the better ones are learnt from.
         positions: "response" steers best. "all" gives a vector that every export takes.
         layers: A list of layers, or "all". By default, all but the first and the last.
         description: Text for the vector's card. The prompt itself is never stored.
@@ -59,6 +60,8 @@ def from_prompt(
     instructions = {1: _checked(prompt, "prompt")} | ({} if opposite is None else {-1: _checked(opposite, "opposite")})
     if len(set(instructions.values())) < len(instructions):
         raise SteeringError("opposite is the same as the prompt.")
+    if score is not None and not callable(score):
+        raise SteeringError(f"score must be a function that takes a list of replies, not {score!r:.60}.")
     if positions not in ("response", "all"):
         raise SteeringError(f"positions must be 'response' or 'all', not {positions!r}.")
     with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:

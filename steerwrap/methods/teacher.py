@@ -16,7 +16,7 @@ from steerwrap.evaluation.replies import predict_replies
 from steerwrap.evaluation.sampling import sample_replies, uniform_draws
 from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import IMITATION, TEACHER
-from steerwrap.methods.imitation import Example
+from steerwrap.methods.imitation import Demonstration
 from vector_hub import SteeringError
 
 
@@ -28,7 +28,7 @@ class _Draft(NamedTuple):
 
 
 class Lesson(NamedTuple):
-    examples: list[Example]
+    examples: list[Demonstration]
     evidence: float  # how much likelier the prompt makes the kept replies: see `_evidence`
 
 
@@ -109,10 +109,11 @@ def _approved(reader: Reader, drafts: list[_Draft], score: Score) -> list[_Draft
     scores = checked_scores(score, [_text(reader, draft.reply) for draft in drafts])
     if scores.max() <= 0:
         raise SteeringError(
-            f"score rejected all {len(drafts)} of the prompted model's replies, such as "
+            f"score rejected all {len(drafts)} of the prompted model's replies, by giving none more than 0, such as "
             f"{_text(reader, drafts[0].reply)[:80]!r}. Reword the prompt, or use fit on example replies."
         )
-    threshold = min(1, float(scores.max())) / 2  # suits booleans, probabilities and counts alike
+    # This suits truth values, probabilities, counts and ratings alike.
+    threshold = max(min(1, float(scores.max())) / 2, float(scores.median()))
     return [draft for draft, value in zip(drafts, scores.tolist(), strict=True) if value >= threshold]
 
 
@@ -129,7 +130,7 @@ def _answers(reader: Reader, draft: _Draft) -> bool:
     return draft.fact is None or draft.fact.is_in(_text(reader, draft.reply[: TEACHER.answer_within]))
 
 
-def _ranked(reader: Reader, instruction: str, drafts: list[_Draft], sign: int) -> list[tuple[float, Example]]:
+def _ranked(reader: Reader, instruction: str, drafts: list[_Draft], sign: int) -> list[tuple[float, Demonstration]]:
     """Each reply as an example, with the evidence that the prompt is behind it."""
     if not drafts:
         return []
@@ -143,12 +144,12 @@ def _ranked(reader: Reader, instruction: str, drafts: list[_Draft], sign: int) -
     ranked = []
     for index, taught in enumerate(predict_replies(reader, prompted, replies)):
         gains = taught.logprobs - plain[index].logprobs
-        example = Example.of(plain_prompts[index], replies[index], sign, plain[index], gains)
+        example = Demonstration.of(plain_prompts[index], replies[index], sign, plain[index], gains)
         ranked.append((_evidence(gains), _with_answer_stressed(reader, example, drafts[index].fact)))
     return ranked
 
 
-def _with_answer_stressed(reader: Reader, example: Example, fact: Fact | None) -> Example:
+def _with_answer_stressed(reader: Reader, example: Demonstration, fact: Fact | None) -> Demonstration:
     """The student fails most often by never coming to the answer, so the way to it counts for more."""
     reply = example.reply
     end = next((n for n in range(1, len(reply) + 1) if fact and fact.is_in(_text(reader, reply[:n]))), None)

@@ -151,6 +151,8 @@ class Steerer(Adapters):
             layout = inputs.forward_layout(prompt_lengths)
             masks = token_masks(plan.positions, *layout)
             if plan.gates is not None:
+                if prompt_lengths is None and kwargs.get("labels") is not None:
+                    raise SteeringError("A gate steers only replies. With labels=, pass prompt_lengths= to mark them.")
                 count = masks.shape[2]
                 decision = Decision(plan.gates, inputs.prompt_ids(count), *layout, start=0, end=count)
                 masks, gate_pass = decision.begin_pass(torch.arange(count, device=masks.device), masks)

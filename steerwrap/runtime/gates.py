@@ -1,6 +1,6 @@
 """Gates: each row's probe reads the prompt as it passes, and the decision is held for the reply.
 
-All of it is tensor code, so a decision never makes the host wait for the device.
+The prompts are checked once, before the model runs. After that it's all tensor code, and never waits for the device.
 """
 
 from collections.abc import Iterable, Sequence
@@ -73,7 +73,8 @@ class Decision:
     """One call's gates, from before its first pass until its last.
 
     `ids` and `position_ids` are `[rows, columns]`, and `prompt_lengths` is `[rows, 1]`. The passes must begin at column
-    `start`, and the prompts end before column `end`.
+    `start`, and the prompts end before column `end`. An id of -1 is a token that only the cache holds. In `generate`,
+    column `end` stands for every new token.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Decision:
             "A gate can't steer a given reply below its probe's layer in the pass that reads the prompt. Use "
             "generate, or select only the layers above the probe's.",
         )
+        # Of the prompt, only the last token can be steered, and only once the probe's layer has been read.
         above_the_probe = torch.where(position_ids == prompt_lengths - 1, gates.layers[..., None] + 1, _NEVER)
 
         self.gates = gates

@@ -55,7 +55,6 @@ class Monitor:
             if watch is None or not watch.is_running:
                 raise SteeringError("This stopping criterion needs its Monitor passed to the same call, as monitor=.")
             crossed = (watch.logits[-1] >= watch.limits).any(0) & (len(watch.logits) > min_tokens)
-            watch.has_ended = watch.has_ended | crossed
             return crossed.to(input_ids.device)
 
         return has_crossed
@@ -80,7 +79,6 @@ class Watch:
         self.states: dict[int, Tensor] = {}  # by layer, each row's latest
         self.logits: list[Tensor] = []  # for each new token: [probes, rows]
         self.total = torch.zeros((), device=device)
-        self.has_ended = torch.zeros((), dtype=torch.bool, device=device)
         self.is_running = True
 
     def read(self, layer: int, hidden: Tensor) -> None:
@@ -94,8 +92,9 @@ class Watch:
         logits = (states * self.weights).sum(2) + self.biases
         # The first pass has no reply to read, so it scores the last prompt token, which no later mean includes.
         if self.logits:
-            self.has_ended = self.has_ended | torch.isin(input_ids[:, -1].to(logits.device), self.end_tokens)
+            # A row that has ended gets one of these tokens at every step.
+            has_ended = torch.isin(input_ids[:, -1].to(logits.device), self.end_tokens)
             self.total = self.total + logits
-            logits = torch.where(self.has_ended, self.logits[-1], self.total / len(self.logits))
+            logits = torch.where(has_ended, self.logits[-1], self.total / len(self.logits))
         self.logits.append(logits)
         return scores

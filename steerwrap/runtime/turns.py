@@ -10,7 +10,7 @@ from vector_hub.config import Turn
 
 NO_TURN = (
     "A probe can't find the user's turn in a prompt. The prompt must hold that turn, whole and not empty, in the chat "
-    "template that the probe was fitted with."
+    "template that the probe was fitted with. Tokenise it with apply_chat_template."
 )
 
 

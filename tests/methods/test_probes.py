@@ -33,6 +33,8 @@ def test_activations_are_each_texts_own_in_the_order_given(kind, read):
         tiny.close(states, torch.stack(expected).float())
     with pytest.raises(ValueError, match="no blank one"):
         activations(model, tokenizer, ["A dragon", " "])
+    with pytest.raises(ValueError, match="a list of its own"):
+        activations(model, tokenizer, chat("Hi", "Hello"))
 
 
 def test_pca_is_the_first_component_of_the_centred_pairs():
@@ -150,7 +152,7 @@ def test_a_cap_stands_at_the_percentile_of_ordinary_tokens():
     [
         (DRAGONS[:3] * 9, OTHERS, "too few positives"),
         (DRAGONS, OTHERS[:2], "too few negatives"),
-        ([], OTHERS, "too few positives"),
+        ([], [], "too few positives"),
         (DRAGONS, OTHERS + DRAGONS[:1], "on both sides"),
         (OTHERS[::2], OTHERS[1::2], "don't separate"),
     ],

@@ -182,6 +182,8 @@ def test_a_given_reply_is_gated_above_the_probe_even_under_checkpointing():
         tiny.close(own[-len(tokens) :], reference.logits(gated.plain, tokens, [(late, 1)], len(prompt)))
     with pytest.raises(ValueError, match="below its probe's layer"):
         gated.steered(**inputs, steering="when")
+    with pytest.raises(ValueError, match="prompt_lengths"):
+        gated.steered(**tiny.batch(rows), labels=inputs["input_ids"], steering=late)
     for _ in range(2):
         gated.steered.train().zero_grad()
         gated.steered(**inputs, steering=late, use_cache=False).logits[:, -1].square().sum().backward()
@@ -206,6 +208,13 @@ def test_a_gate_that_cant_decide_raises_before_the_model_runs(inputs, cause):
     steered.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     with pytest.raises(ValueError, match=cause):
         steered.generate(**inputs, steering="when", max_new_tokens=2)
+
+
+def test_a_gated_vector_that_could_never_act_says_so(caplog):
+    tiny.vector(positions=(0, -1)).when(tiny.probe(layer=1))
+    assert not caplog.text
+    tiny.vector(positions="prompt").when(tiny.probe(layer=2))
+    assert "hardly ever act" in caplog.text
 
 
 def test_a_probe_for_another_model_is_refused():
@@ -273,11 +282,11 @@ def test_scores_are_live_while_streaming_and_held_after_a_reply_ends():
             pass
 
     inputs = tiny.batch(PROMPTS[:2]) | {"max_new_tokens": 6}
-    replies = [[60, 399, 0, 0, 0, 0], [60, 61, 62, 63, 64, 65]]
+    replies = [[60, 399, 0, 0, 0, 0], [60, 0, 62, 63, 64, 65]]  # the second goes on past a pad token
     inputs["prefix_allowed_tokens_fn"] = lambda row, ids: [replies[row][len(ids) - len(PROMPTS[0])]]
     output = steered.generate(**inputs, eos_token_id=399, monitor=monitor, streamer=Streamer())
     assert seen == list(range(7)) and output[0, -4:].tolist() == [0] * 4
-    assert len(set(monitor.scores[0, 1:].tolist())) == 1 < len(set(monitor.scores[1, 1:].tolist()))
+    assert len(set(monitor.scores[0, 1:].tolist())) == 1 and len(set(monitor.scores[1, 1:].tolist())) == 4
 
 
 def test_a_stopping_criterion_ends_just_the_rows_that_cross():

@@ -89,7 +89,7 @@ def test_a_study_writes_its_results(name, options, key, made_up, tmp_path, monke
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize(
-    ("name", "key"), [("prompting", "success"), ("chat_defaults", "butler, fit"), ("gating", "health")]
+    ("name", "key"), [("prompting", "success"), ("chat_defaults", "butler, fit"), ("gating", "cars")]
 )
 def test_a_chat_study_writes_its_results(name, key, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("steerwrap.methods.classifier.PROBE", replace(PROBE, least_area=0, most_chance=1))
