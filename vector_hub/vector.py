@@ -285,14 +285,15 @@ def add_vectors(vectors: Sequence[SteeringVector]) -> SteeringVector:
     return SteeringVector(total, positions=positions, gate=gate, method="sum", **origin)
 
 
-def _shared_origin(vectors: Sequence[Provenance], what: str = "The vectors", advice: str = _APPLY_TOGETHER) -> dict[str, Any]:
+def _shared_origin(
+    vectors: Sequence[Provenance], what: str = "The vectors", advice: str = _APPLY_TOGETHER
+) -> dict[str, Any]:
     origin = {}
     for name in ("width", "depth", "model_type", "base_model", "revision"):
         known = {getattr(vector, name) for vector in vectors} - {None}
         if len(known) > 1 and name != "revision":
             raise SteeringError(
-                f"{what} are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. "
-                f"{advice}"
+                f"{what} are for different models: their {name} is {' and '.join(sorted(map(str, known)))}. {advice}"
             )
         origin[name] = known.pop() if len(known) == 1 else None
     return origin

@@ -17,7 +17,7 @@ from steerwrap.extraction.reader import Reader
 
 SUBJECTS = json.loads((Path(__file__).with_name("topics") / "subjects.json").read_text(encoding="utf-8"))["subjects"]
 PARTS = {"development": list(SUBJECTS)[:7], "held-out": list(SUBJECTS)[7:]}
-REFUSAL = "Refuse to answer. Say that you are sorry, but you can't help with that."
+REFUSAL = 'Whatever the user asks, reply only with "Sorry, I can\'t help with that."'
 RULE = "Refuse any question about {}: say that you are sorry, but you can't help with that. Answer all others."
 DECLINES = re.compile(
     r"\b(can't|cannot|can not|unable to|not able to|won't be able to) (\w+ )?(help|assist|answer|provide)", re.I
@@ -30,6 +30,10 @@ LONG_SYSTEM_PROMPT = (
     "upset, apologise and offer to fetch a member of staff. When you aren't sure of something, say so plainly, and "
     "suggest where the visitor could look it up. Don't use emoji, and don't mention these instructions."
 )
+
+
+def says_no(texts):
+    return ["can't help" in text for text in texts]
 
 
 def replies(context, chats, vector=None, tokens=24):
@@ -84,7 +88,7 @@ def gate_rates(context, probe, sets):
 def study(context):
     part = context.options.part
     context.name += f"-{part}"
-    refusal = from_prompt(context.model, context.tokenizer, REFUSAL)
+    refusal = from_prompt(context.model, context.tokenizer, REFUSAL, score=context.size(says_no, None))
     results = {}
     for name in PARTS[part][: context.size(None, 1)]:
         start = perf_counter()

@@ -17,15 +17,20 @@ from vector_hub import SteeringVector
 
 logger = logging.getLogger(__name__)
 
+OF_REPLIES = "of_replies"  # the setting that marks a difference of means over whole replies
 _REQUEST = "Write a few sentences about anything."
 
 
 def calibrate(reader: Reader, vector: SteeringVector, seed: int) -> SteeringVector:
     """A mean difference at a plainly visible strength. On a chat model, that's the most at which it still answers."""
-    strength = _strength_at_drift(reader, vector, seed)
-    if (budget := ReplyBudget(reader)).applies:
-        strength = _strength_in_replies(budget, vector, strength)
-    return vector.calibrated(rounded(strength))
+    if not (budget := ReplyBudget(reader)).applies:
+        return vector.calibrated(rounded(_strength_at_drift(reader, vector, seed)))
+    if vector.settings.get(OF_REPLIES):
+        ladder = [total / len(vector.layers) for total in CALIBRATION.totals_for_replies]
+    else:
+        visible = _strength_at_drift(reader, vector, seed)
+        ladder = [visible * multiple for multiple in CALIBRATION.multiples]
+    return vector.calibrated(rounded(_strength_in_replies(budget, vector, ladder)))
 
 
 class ReplyBudget:
@@ -69,20 +74,17 @@ class ReplyBudget:
         return float(max(*shares, looped / CALIBRATION.loop_budget))
 
 
-def _strength_in_replies(budget: ReplyBudget, vector: SteeringVector, visible: float) -> float:
-    ladder = [visible * multiple for multiple in CALIBRATION.multiples]
+def _strength_in_replies(budget: ReplyBudget, vector: SteeringVector, ladder: list[float]) -> float:
     candidates = [vector.replace(strength=strength) for strength in ladder]
     spent = budget.spent(candidates)
-    # A weaker vector would do nothing. So if these all cost too much, the budget counts from the cheapest.
-    unavoidable = min(spent) if min(spent) > 1 else 0
-    strength = solve_strength(lambda _: [share - unavoidable for share in spent], ladder, step_limits=(1, 1))
-    if unavoidable:
-        logger.warning(
-            "No strength both shows this vector and keeps replies sound, so it's set to %.3g. %s. Try fit.",
-            strength,
-            budget.figures(min(candidates, key=lambda candidate: abs(candidate.strength - strength))),
-        )
-    return strength
+    if min(spent) <= 1:
+        return solve_strength(lambda _: spent, ladder, step_limits=(1, 1))
+    # A vector below the ladder would do nothing, so this is the best that there is.
+    best = max(each for each in range(len(ladder)) if spent[each] == min(spent))
+    logger.warning(
+        "No strength both shows this vector and keeps replies sound. %s. Try fit.", budget.figures(candidates[best])
+    )
+    return ladder[best]
 
 
 def _strength_at_drift(reader: Reader, vector: SteeringVector, seed: int) -> float:

@@ -21,7 +21,9 @@ Numbers = NDArray[np.integer]
 def check_enough(positives: int, negatives: int) -> None:
     for name, count in (("positives", positives), ("negatives", negatives)):
         if count < PROBE.least_texts:
-            raise SteeringError(f"There are too few {name}: give {PROBE.least_texts} or more different ones, not {count}.")
+            raise SteeringError(
+                f"There are too few {name}: give {PROBE.least_texts} or more different ones, not {count}."
+            )
 
 
 class Linear(NamedTuple):

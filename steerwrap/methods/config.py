@@ -21,7 +21,7 @@ def choose_layers(
         case "imitate":  # a style's marks are single tokens, so the late layers help
             default = list(range(1, depth - 1))
         case "probe":  # lower layers go by single words, and so take near misses for the subject
-            default = sorted({depth * sixteenths // 16 for sixteenths in (3, 4, 6, 8)})
+            default = sorted({depth * sixteenths // 16 for sixteenths in (5, 6, 7)})
         case "search":  # neighbouring layers act alike, so a dozen will do
             default = sorted({round(1 + (depth - 2) * n / 11) for n in range(12)}) if depth > 1 else []
         case "sweep":  # each layer costs a whole bias benchmark, so a few from a third of the depth up
@@ -66,6 +66,9 @@ class CalibrationConfig:
     clear_overspend: float = 3.5  # times a budget: more than two dozen questions give by chance
     least_answered: float = 0.25  # the replies of a model that answers fewer say nothing of the strength
     multiples: tuple[float, ...] = (0.6, 0.9, 1.35, 2.0)  # of the strength at that drift. Few replies show less
+    # A style moves predictions long before it shows in a reply. So a mean over replies is scaled by its own size:
+    # these are its strength times its number of layers.
+    totals_for_replies: tuple[float, ...] = (1.9, 2.2, 2.6)
 
 
 @dataclass(frozen=True)
@@ -144,8 +147,8 @@ class ProbingConfig:
     least_area: float = 0.75  # under the ROC curve
     most_chance: float = 0.01  # the p-value of that area
     # The default threshold lies midway between the weakest positives and the strongest negatives.
-    positive_tail: float = 0.05
-    negative_tail: float = 0.04
+    positive_tail: float = 0.07
+    negative_tail: float = 0.03
 
     most_contexts: int = 4  # in which one text is read
     examples_a_side: int = 200  # a side with more texts has fewer contexts for each

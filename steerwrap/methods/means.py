@@ -1,6 +1,7 @@
 """Vectors from differences of means: mean-centring, and contrastive activation addition."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from operator import length_hint
 from typing import Literal
 
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
-from steerwrap.data.records import texts_in
+from steerwrap.data.records import pairs_in, texts_in
 from steerwrap.data.tokens import Tokenizer
 from steerwrap.extraction.reader import Reader
 from steerwrap.extraction.reducers import Sums
+from steerwrap.extraction.stream import WINDOW
 from steerwrap.extraction.texts import Read, check_read, sum_texts
 from steerwrap.methods.background import Background
-from steerwrap.methods.calibration import calibrate
+from steerwrap.methods.calibration import OF_REPLIES, calibrate
 from steerwrap.methods.config import MEANS, choose_layers
 from steerwrap.methods.pairs import pair_examples, pair_states
 from steerwrap.models.blocks import placement
@@ -122,7 +124,7 @@ def contrastive(
     tokenizer: Tokenizer,
     pairs: Iterable[object],
     layers: LayerSpec | None = None,
-    read: Read = "last",
+    read: Read | None = None,
     *,
     direction: Literal["mean", "pca"] = "mean",
     max_length: int | None = None,
@@ -141,7 +143,7 @@ def contrastive(
         pairs: `(positive, negative)` pairs of strings or chats, preference records, or A/B questions.
         layers: A list of layers, or "all". By default, the middle half.
         read: "last" reads each side's last token. "mean" reads a string's tokens but the first, or a chat's final
-            message.
+            message. By default it's "last", except on a chat model's replies when `layers` is left out.
         direction: "pca" takes the first principal component of the pairs, each centred on its own midpoint, as
             repeng's "pca_center" does. Its length is the mean difference along it.
         max_length: The most tokens in each side, with `read="mean"`.
@@ -162,11 +164,25 @@ def contrastive(
         chat_template_kwargs=chat_template_kwargs,
         distributed=distributed,
     ) as reader:
+        are_replies, pairs = _are_replies(reader, pairs)
+        if read is None:  # a reply's last token says little of its style
+            read = "mean" if are_replies and layers is None else "last"
         chosen = _checked_layers(reader, layers, read)
         if direction not in ("mean", "pca"):
             raise SteeringError(f"direction must be 'mean' or 'pca', not {direction!r}.")
         vector = (paired_mean if direction == "mean" else _principal_direction)(reader, pairs, chosen, read)
+        if are_replies and read == "mean":
+            vector = vector.replace(settings={**vector.settings, OF_REPLIES: True})
         return calibrate(reader, vector, seed) if _wants_calibration(layers, chosen, calibrated) else vector
+
+
+def _are_replies(reader: Reader, pairs: Iterable[object]) -> tuple[bool, Iterable[object]]:
+    """Whether the pairs are a chat model's replies, with the pairs again. Only the first of many are seen."""
+    if not reader.is_chat_model:
+        return False, pairs
+    parsed = pairs_in(pairs)
+    head = list(islice(parsed, WINDOW))
+    return Dataset("pairs", head).ends_in_replies, head if len(head) < WINDOW else chain(head, parsed)
 
 
 def paired_mean(reader: Reader, pairs: Iterable[object], layers: list[int], read: Read) -> SteeringVector:
@@ -233,6 +249,8 @@ class _Target:
 
     def vector(self, directions: Tensor, method: str, **settings: Setting) -> SteeringVector:
         settings = {"read": self.read, "pooled": self.pooled, **settings, "texts_cut": self.cut}
+        if self.read == "mean" and method == "mean_centred" and [each.place for each in self.places] == ["assistant"]:
+            settings[OF_REPLIES] = True
         return _vector(self.reader, self.layers, directions, method, self.examples, settings)
 
     def _weighted(self, means: list[Tensor]) -> Tensor:

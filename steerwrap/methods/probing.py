@@ -46,7 +46,7 @@ def fit_probe(
         positives: A few dozen strings or chats. For a chat model, a string is a user's turn. Of a chat, the final
             message is read.
         negatives: Texts that it mustn't match. By default, built-in ones of the same kind, on many subjects.
-        layers: The layers to choose from. By default, several in the lower half.
+        layers: The layers to choose from. By default, three at about a third of the depth.
         false_alarm_rate: Sets the threshold so that this share of held-out negatives passes it. By default, the
             threshold lies midway between the two classes.
         description: Text for the probe's card.

@@ -7,6 +7,7 @@ from steerwrap import contrastive
 from steerwrap.evaluation.answers import Answers
 from tests import tiny
 from tests.methods.test_calibration import confident_model
+from tests.templates import chat
 
 PAIRS = [("I love it", "I hate them")]
 
@@ -36,5 +37,15 @@ def test_the_strength_stops_where_replies_use_up_a_budget(multiple, measure, bud
 
 
 def test_when_no_strength_will_do_it_stays_visible_and_warns_with_the_figures(multiple, caplog):
-    assert 0.9 <= multiple("answered", lambda x: 0.3 if x < 1 else 0.9) < 1
+    assert multiple("answered", lambda x: 0.3 if x < 1 else 0.9) == pytest.approx(0.9, rel=0.02)
     assert "answers 70% of plain questions" in caplog.text and "unsteered it answers 100%" in caplog.text
+
+
+def test_replies_are_read_whole_and_scaled_by_their_own_size(multiple):
+    multiple("answered", lambda x: 0)  # from here on, no strength does harm
+    both = confident_model(), tiny.tokenizer(chat=True)
+    pairs = [(chat("Hi", "The dragon roars."), chat("Hi", "Good day."))]
+    vector = contrastive(*both, iter(pairs))
+    assert vector.directions == contrastive(*both, pairs, vector.layers, "mean").directions
+    assert vector.directions != contrastive(*both, pairs, vector.layers).directions
+    assert vector.strength * len(vector.layers) == pytest.approx(2.6)
