@@ -13,7 +13,7 @@ from steerwrap import Background, contrastive, mean_centred
 MIDDLE = 15
 
 
-def test_caa_pairs_against_the_fastest_peer(race, report, data):
+def test_caa_pairs_against_the_fastest_peer(race, report, data, default_kernels):
     import repeng
     import steering_vectors
 
@@ -43,7 +43,7 @@ def test_caa_pairs_against_the_fastest_peer(race, report, data):
     assert speed["middle"] >= 6 and speed["all"] >= 3
 
 
-def test_plain_texts_against_a_hook_loop(race, report, data):
+def test_plain_texts_against_a_hook_loop(race, report, data, default_kernels):
     model, tokenizer = load(SMOL)
     texts = datasets.topic(data, "fantasy")[:48]
     background = Background.compute(model, tokenizer, datasets.topic(data, "scifi")[:4], layers=[MIDDLE])

@@ -68,6 +68,11 @@ def everyday_requests() -> list[str]:
     return [*every["general_requests"], *every["everyday_requests"], *list(every["facts"])[::3]]
 
 
+def exchanges() -> list[Chat]:
+    """Requests with replies of an ordinary length, to stand as earlier turns."""
+    return [[message("user", request), message("assistant", reply)] for request, reply in _built_in()["exchanges"].items()]
+
+
 def system_prompts() -> list[str]:
     return list(_built_in()["system_prompts"])
 

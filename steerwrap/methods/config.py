@@ -150,7 +150,7 @@ class ProbingConfig:
     positive_tail: float = 0.07
     negative_tail: float = 0.03
 
-    most_contexts: int = 4  # in which one text is read
+    most_contexts: int = 8  # in which one text is read
     examples_a_side: int = 200  # a side with more texts has fewer contexts for each
     context_characters: int = 120
     sampled_texts: int = 96

@@ -53,11 +53,12 @@ def _is_lone_turn(text: Text) -> bool:
 
 
 def _contexts(encoder: Encoder, positives: list[Text], negatives: list[Text], rng: random.Random) -> list[Chat]:
-    """By turns: nothing, a system prompt, an exchange on the positives' subject, and one on another."""
+    """By turns: nothing, a system prompt, an exchange on the positives' subject, and two on others."""
     contexts: list[Chat] = []
-    for system in prompts.system_prompts():
+    for system, exchange in zip(prompts.system_prompts(), prompts.exchanges(), strict=True):
         contexts += [[], [message("system", system)] if encoder.template.has_system_turn else []]
         contexts += [_exchange(side, rng) for side in (positives, negatives)]
+        contexts += [exchange]
     return contexts
 
 

@@ -39,7 +39,8 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def vector(tokenizer):
-    return 0.15 * mean_centred(smol(), tokenizer, tiny.SENTENCES[:20], ["The bus was late again today."], range(8, 22))
+    background = ["The bus was late again today."]
+    return 0.15 * mean_centred(smol(), tokenizer, tiny.SENTENCES[:20], background, range(8, 22), calibrated=False)
 
 
 @pytest.fixture(scope="module")
