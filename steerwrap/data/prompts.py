@@ -70,7 +70,9 @@ def everyday_requests() -> list[str]:
 
 def exchanges() -> list[Chat]:
     """Requests with replies of an ordinary length, to stand as earlier turns."""
-    return [[message("user", request), message("assistant", reply)] for request, reply in _built_in()["exchanges"].items()]
+    return [
+        [message("user", request), message("assistant", reply)] for request, reply in _built_in()["exchanges"].items()
+    ]
 
 
 def system_prompts() -> list[str]:

@@ -33,12 +33,13 @@ class GateBuffers:
 
     def read(self, probe: int, stream: Tensor, token_slots: Tensor) -> None:
         """In the compiled graph, at the probe's layer. `stream` is `[tokens, width]`."""
-        count = stream.shape[0]
-        owners, shares, late = self.owners[:count], self.shares[probe, :count], self.late_slots[probe, :, :, :count]
+        tokens = torch.arange(stream.shape[0], device=stream.device)  # a slice would fix their number in the graph
+        owners, shares, late = self.owners[tokens], self.shares[probe, tokens], self.late_slots[probe][..., tokens]
         products = (stream * self.weights[probe]).sum(1)
         self.sums[probe].index_add_(0, owners, torch.where(shares > 0, products * shares, 0))
         is_positive = self.sums[probe][owners] + self.offsets[probe] >= 0
-        token_slots[:, :count] = token_slots[:, :count].maximum(torch.where(is_positive, late[1], late[0]))
+        opened = torch.where(is_positive, late[1], late[0])
+        token_slots.index_copy_(1, tokens, token_slots[:, tokens].maximum(opened))
 
     def fill(
         self,
