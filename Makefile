@@ -6,7 +6,7 @@ DATA ?= data
 GPT2 := openai-community/gpt2
 CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
 
-.PHONY: demo test lint bench architectures test-engines test-install
+.PHONY: demo test test-slow lint bench architectures test-engines test-install
 
 demo: .venv/.base
 	$(BIN)/steerwrap extract --model $(CHAT) --prompt "Be extremely excited and enthusiastic." --out out/excited \
@@ -15,7 +15,10 @@ demo: .venv/.base
 		--sample "Yesterday I walked into town and" --sample "My neighbour told me that"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

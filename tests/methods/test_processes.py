@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from steerwrap import SteeringVector, contrastive, mean_centred
 from tests import tiny
 
@@ -62,6 +64,7 @@ def test_two_processes_share_the_rows_and_get_the_same_vector(tmp_path):
     assert rows == (19 + 2, 18 + 1) and all("different data" in error for error in errors)
 
 
+@pytest.mark.slow
 def test_the_command_has_one_writer(tmp_path, model_folder):
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     output = launch(

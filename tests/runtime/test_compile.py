@@ -90,6 +90,7 @@ def test_threads_share_one_graph(backend):
     assert backend.graphs == 1
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_eager_result(backend):
     steered, eager = compiled("llama", "in place", fullgraph=True), mix.wrap(tiny.model())
     for choice in CHOICES[:3]:

@@ -16,6 +16,7 @@ from tests.bias.test_bias import answering_model
 from tests.methods.test_tuning import QUESTIONS
 
 TEXTS = tiny.SENTENCES
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
