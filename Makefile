@@ -10,9 +10,9 @@ CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
 
 demo: .venv/.base
 	$(BIN)/steerwrap extract --model $(CHAT) --prompt "Be extremely excited and enthusiastic." --out out/excited \
-		--sample "What is the capital of Peru?" --sample "Why is the sky blue?"
-	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --out out/gpt2-fantasy \
-		--sample "Yesterday I walked into town and" --sample "My neighbour told me that"
+		--sample "Why is the sky blue?"
+	$(BIN)/steerwrap extract --model $(GPT2) --texts docs/examples/fantasy.txt --layers 6 --out out/gpt2-fantasy
+	$(BIN)/steerwrap generate --model $(GPT2) --vector out/gpt2-fantasy --max-new-tokens 32 "Yesterday I walked into town and"
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
