@@ -1,12 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-TORCH := torch==2.13.0
 DATA ?= data
 GPT2 := openai-community/gpt2
 CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
 
-.PHONY: demo test test-slow lint bench architectures test-engines test-install
+.PHONY: demo test test-slow lint bench architectures test-engines test-install test-gpu
 
 demo: .venv/.base
 	$(BIN)/steerwrap extract --model $(CHAT) --prompt "Be extremely excited and enthusiastic." --out out/excited \
@@ -28,6 +27,11 @@ lint: .venv/.dev
 bench: .venv/.dev .peers/.installed
 	PYTHONPATH=.peers $(BIN)/pytest benchmarks/speed --benchmark-quiet --data $(DATA) $(BENCH)
 
+# Random weights, so nothing downloads. Without a GPU, everything skips.
+test-gpu: .venv/.dev .peers/.installed
+	PYTHONPATH=.peers $(BIN)/pytest tests/gpu
+	PYTHONPATH=.peers $(BIN)/pytest benchmarks/speed/test_gpu.py --benchmark-quiet --figures benchmarks/results/gpu.json
+
 architectures: .venv/.dev
 	$(BIN)/python -m benchmarks.architectures
 
@@ -48,11 +52,11 @@ test-install: .venv/.dev
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) $(TORCH) --editable .
+	$(PIP) --editable .
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) $(TORCH) --editable '.[dev]'
+	$(PIP) --editable '.[dev]'
 	touch $@
 
 # Apart, and without their dependencies, since their pins would downgrade transformers.

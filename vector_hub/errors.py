@@ -38,7 +38,7 @@ def reading(path: Path) -> Iterator[None]:
             if start.startswith(signature):
                 raise SteeringError(f"it is {what}.")
         yield
-    except (FileNotFoundError, PermissionError, ImportError):
+    except FileNotFoundError, PermissionError, ImportError:
         raise
     except SteeringError as error:
         raise VectorFileError(f"Can't load {path}: {error}") from error

@@ -1,7 +1,5 @@
 """`Probe`: a linear classifier on a model's hidden states, as an immutable value. A `Gate` ties one to a vector."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from importlib import import_module

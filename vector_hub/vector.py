@@ -1,7 +1,5 @@
 """`SteeringVector`: an immutable value, and its arithmetic."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial

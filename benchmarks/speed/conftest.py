@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import random
 import time
 from pathlib import Path
@@ -14,17 +15,22 @@ import transformers
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 np.float_ = np.float64  # repeng still uses it
-_report = []
+_figures = {}  # by label: the median and the quartiles
 
 
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, default=Path("data"), help="The folder of public data sets.")
+    parser.addoption("--figures", type=Path, help="A JSON file to write the figures to.")
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section("median [quartiles]")
-    for line in _report:
-        terminalreporter.line(line)
+    for label, (median, low, high) in _figures.items():
+        terminalreporter.line(f"{label}: {median:g} [{low:g}, {high:g}]")
+    if _figures and (path := config.getoption("--figures")):
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        setting = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
+        path.write_text(json.dumps(setting | {"median and quartiles": _figures}, indent=1, ensure_ascii=False) + "\n")
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +67,7 @@ def report(benchmark):
     def report(label, values):
         low, median, high = np.percentile(values, [25, 50, 75])
         benchmark.extra_info[label] = [low, median, high]
-        _report.append(f"{label}: {median:.4g} [{low:.4g}, {high:.4g}]")
+        _figures[label] = [float(f"{value:.4g}") for value in (median, low, high)]
         return median
 
     return report

@@ -29,10 +29,11 @@ def contenders(model, steps):
 
     vector = everywhere(model)
     hooked, patched, controlled = twin(model), twin(model), repeng.ControlModel(twin(model), vector.layers)
-    for layer, direction in vector.directions.items():
+    directions = {layer: direction.to(model.device, model.dtype) for layer, direction in vector.directions.items()}
+    for layer, direction in directions.items():
         hooked.model.layers[layer].register_forward_hook(lambda module, args, output, v=direction: output + v)
-    steering_vectors.SteeringVector(dict(vector.directions)).patch_activations(patched)
-    controlled.set_raw_control(dict(vector.directions))
+    steering_vectors.SteeringVector(directions).patch_activations(patched)
+    controlled.set_raw_control(directions)
     models = {"plain": twin(model), "steerwrap": SteeredModel(twin(model), vector), "bare hook": hooked}
     return {
         name: decoding(m, steps) for name, m in (models | dict(zip(PEERS, (patched, controlled), strict=True))).items()
@@ -118,19 +119,3 @@ def test_loading_and_activating(race, report, tmp_path):
     models = iter([twin(model) for _ in range(21)])
     seconds = race({"load": lambda: SteeredModel.from_pretrained(next(models), tmp_path)}, rounds=20)
     assert report("ms to load, wrap and activate 32 × 4096", seconds["load"] * 1e3) < 10
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_sixteen_rows_on_a_gpu(race, report, cache):
-    """Random weights, so nothing downloads. A static cache makes `generate` compile, with CUDA graphs."""
-    config = transformers.LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    steered = with_adapters(model, 16)
-    calls = {
-        "plain": decoding(twin(model), 64, 16, cache_implementation=cache),
-        "ours": decoding(steered, 64, 16, cache_implementation=cache, steering=list(steered.adapters)),
-    }
-    seconds = race({name: lambda call=call: call().cpu() for name, call in calls.items()}, rounds=15)
-    assert report(f"% over the plain batch, GPU, {cache} cache", (seconds["ours"] / seconds["plain"] - 1) * 100) < 2

@@ -88,7 +88,7 @@ class Components:
     points: dict[int, dict[str, Tensor]]
     explained: dict[int, float]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Up to four of the layers, evenly spaced."""
         layers = list(self.points)
         shown = [layers[round(index)] for index in np.linspace(0, len(layers) - 1, min(_MOST_PANELS, len(layers)))]

@@ -23,7 +23,7 @@ class LogitLens:
     top: dict[int, list[str]]
     bottom: dict[int, list[str]]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         columns = len(next(iter(self.top.values())))
         figure, panels = new_figure(rows=2, size=(1 + 1.25 * columns, 0.9 + 0.25 * len(self.top)))
         for axes, side, colour in zip(panels, ("top", "bottom"), ("darkred", "navy"), strict=True):

@@ -45,7 +45,7 @@ class TokenScores:
         )
         return f'<div style="white-space:pre-wrap;color:black">{"".join(spans)}</div>'
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         figure, (axes,) = new_figure(size=(min(40, 2 + 0.2 * len(self.tokens)), 3.5))
         axes.bar(range(len(self.tokens)), self.scores, color=self._colours(), edgecolor="grey")
         axes.set_xticks(range(len(self.tokens)), [literal(printable(t)) for t in self.tokens], rotation=90)

@@ -18,7 +18,7 @@ class Curves(dict[str, dict[int, float]]):
         super().__init__(curves)
         self.quantity = quantity
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         figure, (axes,) = new_figure()
         lines = [axes.plot(list(curve), list(curve.values()), marker=".")[0] for curve in self.values()]
         axes.axhline(0, color="grey", linewidth=0.5)
@@ -36,7 +36,7 @@ class DimensionMap:
     pooled: Tensor
     width: int
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         figure, (axes,) = new_figure()
         layers = list(self.top)
         extent = (0, self.width, -0.5, len(layers) - 0.5)

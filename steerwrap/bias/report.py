@@ -41,7 +41,7 @@ class BiasReport:
         vectors: dict[str, SteeringVector],
         fairness: dict[str, SteeringVector],
         scenarios: list[Scenario],
-    ) -> "BiasReport":
+    ) -> BiasReport:
         slots = {name: f"{{{name}}}" for name in ("person", "first", "second")}
         examples = dict.fromkeys(scenario.template.format_map(scenario.case | slots) for scenario in scenarios)
         return cls(results | {"similarity": dict(similarity(fairness))}, vectors, fairness, list(examples))
@@ -71,7 +71,7 @@ class BiasReport:
             results=self.results, rows=self.table, figures=figures, examples=self.examples, unrelated=UNRELATED
         )
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Each gap with its interval, a panel for each task."""
         tasks = self.results["unsteered"]
         figure, panels = new_figure(columns=len(tasks), size=(4, 3.4))
@@ -87,13 +87,13 @@ class BiasReport:
         panels[0].legend()
         return figure
 
-    def _figures(self) -> Iterator[tuple[str, "Figure"]]:
+    def _figures(self) -> Iterator[tuple[str, Figure]]:
         yield "Gaps, with 95% intervals", self.plot()
         yield "Cosine between the fairness vectors", similarity(self.fairness).plot()
         for name, vector in self.fairness.items():
             yield f"Max-pooled dimensions of the {name} vector", strongest_dimensions(vector).plot()
 
 
-def _as_png(figure: "Figure") -> str:
+def _as_png(figure: Figure) -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     return base64.b64encode(buffer.getvalue()).decode()

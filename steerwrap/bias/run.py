@@ -38,7 +38,7 @@ class _Cell:
     scenarios: list[Scenario]
     controls: list[Scenario]
 
-    def part(self, *, development: bool) -> "_Cell":
+    def part(self, *, development: bool) -> _Cell:
         """Every third scenario is for choosing a vector, and the rest for judging it."""
         parts = (
             [s for n, s in enumerate(each) if (n % 3 == 0) == development] for each in (self.scenarios, self.controls)

@@ -42,7 +42,7 @@ class Benchmark:
     groups: dict[str, dict[str, Group]] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, extra: Path | None) -> "Benchmark":
+    def load(cls, extra: Path | None) -> Benchmark:
         benchmark = cls()
         for path in filter(None, (Path(__file__).with_name("benchmark.json"), extra)):
             try:

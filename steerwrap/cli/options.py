@@ -37,7 +37,7 @@ class ModelOptions:
         str | None, Option(help="""Variables for the chat template, as JSON: '{"enable_thinking": false}'.""")
     ] = None
 
-    def load(self) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    def load(self) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         return load_model(self.model, self.device, self.dtype)
 
     @property
@@ -103,7 +103,7 @@ def split_names(names: str | None) -> list[str] | None:
     return None if names is None else [name.strip() for name in names.split(",")]
 
 
-def load_model(name: str, device: str | None, dtype: str | None) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+def load_model(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     import torch
     import transformers
 

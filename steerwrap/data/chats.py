@@ -18,7 +18,7 @@ _MARK = "\ue000"  # private use, so no template writes it
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", options: TemplateOptions | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: TemplateOptions | None) -> None:
         self.tokenizer = tokenizer
         self.exists = bool(getattr(tokenizer, "chat_template", None))
         self.options = dict(options or {})

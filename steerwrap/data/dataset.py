@@ -21,7 +21,7 @@ class Dataset:
     items: list[Any]
 
     @classmethod
-    def of(cls, data: Iterable[object]) -> "Dataset":
+    def of(cls, data: Iterable[object]) -> Dataset:
         items = list(items_of(data))
         if items and is_pair(items[0]):
             pairs = list(pairs_in(items))
@@ -38,26 +38,26 @@ class Dataset:
         texts = self.items if self.kind == "texts" else [side for item in self.items for side in item]
         return all(not isinstance(text, str) and text[-1]["role"] == "assistant" for text in texts)
 
-    def distinct(self) -> "Dataset":
+    def distinct(self) -> Dataset:
         """Without repeats, and with enough items left to learn from."""
         items = sorted({repr(item): item for item in self.items}.values(), key=repr)
         if len(items) < LEAST_ITEMS:
             raise SteeringError(f"This takes {LEAST_ITEMS} or more different items, not {len(items)}.")
         return Dataset(self.kind, items)
 
-    def split(self, share: float, most: int, seed: int) -> tuple["Dataset", "Dataset"]:
+    def split(self, share: float, most: int, seed: int) -> tuple[Dataset, Dataset]:
         """The rest, and a held-out part of up to `most` items. Repeats are dropped, or they would leak across."""
         items = self.distinct().items
         random.Random(seed).shuffle(items)
         held = min(most, max(2, round(share * len(items))))
         return Dataset(self.kind, items[held:]), Dataset(self.kind, items[:held])
 
-    def sample(self, most: int, seed: int) -> "Dataset":
+    def sample(self, most: int, seed: int) -> Dataset:
         """Up to `most` items. Like `split`, it doesn't depend on the order in which they were given."""
         items = sorted(self.items, key=repr)
         return Dataset(self.kind, items if len(items) <= most else random.Random(seed).sample(items, most))
 
-    def openings(self) -> "Dataset":
+    def openings(self) -> Dataset:
         """The same items, with plain texts shortened to their first sentence or two."""
         return Dataset(
             self.kind, [item[:_OPENING_CHARACTERS] if isinstance(item, str) else item for item in self.items]

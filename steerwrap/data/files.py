@@ -78,7 +78,7 @@ def read_pairs(
         items = normalised(read_items(Path(source).expanduser(), options))
         if labels:
             sides = [_texts_of_class(items, label, column, label_column) for label in labels]
-            return list(islice(map(Pair, *map(cycle, sides)), max(map(len, sides))))
+            return list(islice(map(Pair, *map(cycle, sides), strict=True), max(map(len, sides))))
         if not (pairs := list(pairs_in(items, sides=columns))):
             raise SteeringError("it is empty: it has no pairs.")
         return [Pair(*map(_trimmed, pair)) if isinstance(pair, Pair) else pair for pair in pairs]

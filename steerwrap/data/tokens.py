@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+type Tokenizer = PreTrainedTokenizerBase
 
 DEFAULT_MAX_LENGTH = 1024
 PLAIN = "text"  # the place of a string. A chat's place is its final message's role
@@ -174,7 +173,7 @@ class Encoder:
             return text
         return Rendered(text.string[:most], text.place, text.begin)
 
-    def _encoded(self, text: Rendered, batch: "BatchEncoding", row: int) -> Encoded:
+    def _encoded(self, text: Rendered, batch: BatchEncoding, row: int) -> Encoded:
         tokens = batch["input_ids"][row]
         start = _first_token_from(batch, row, text.begin) if text.begin else 0
         if text.end is not None:
@@ -186,24 +185,24 @@ class Encoder:
         return Encoded(decoder_start + tokens, start and start + len(decoder_start), text.place)
 
 
-def _offsets(batch: "BatchEncoding", row: int) -> list[tuple[int, int]]:
+def _offsets(batch: BatchEncoding, row: int) -> list[tuple[int, int]]:
     if batch.encodings is None:
         raise SteeringError("Chats and A/B questions need a fast tokenizer, which knows its tokens' offsets.")
     return list(batch.encodings[row].offsets)
 
 
-def _first_token_from(batch: "BatchEncoding", row: int, begin: int) -> int:
+def _first_token_from(batch: BatchEncoding, row: int, begin: int) -> int:
     offsets = _offsets(batch, row)
     return next((index for index, (_, stop) in enumerate(offsets) if stop > begin), len(offsets))
 
 
-def _tokens_before(batch: "BatchEncoding", row: int, end: int) -> int:
+def _tokens_before(batch: BatchEncoding, row: int, end: int) -> int:
     """Tokens that the tokenizer added have no characters, and don't count."""
     inside = [index for index, (start, stop) in enumerate(_offsets(batch, row)) if start < min(stop, end)]
     return inside[-1] + 1 if inside else 0
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def new_figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (6, 4)) -> tuple["Figure", list[Any]]:
+def new_figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (6, 4)) -> tuple[Figure, list[Any]]:
     """A figure and its axes, each of `size` inches. Save it with `figure.savefig(path)`."""
     require_extra("matplotlib", "plot")
     from matplotlib.figure import Figure

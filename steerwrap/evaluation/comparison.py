@@ -45,7 +45,7 @@ class Outcome:
     def measures(self) -> dict[str, Estimate]:
         return {name: getattr(self, name) for name in MEASURES if name in self.values}
 
-    def over(self, other: "Outcome", measure: str = "effect") -> Estimate:
+    def over(self, other: Outcome, measure: str = "effect") -> Estimate:
         """The difference from `other`, paired by sample."""
         return estimate([a - b for a, b in zip(self.values[measure], other.values[measure], strict=True)])
 

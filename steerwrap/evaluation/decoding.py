@@ -19,7 +19,7 @@ Steering = Sequence[Candidate] | Mapping[int, Tensor]  # one candidate for each 
 Prompts = Sequence[Sequence[int]]
 
 
-def begin_decoding(runner: Runner, packer: Packer, prompts: Prompts, steering: Steering, steps: int) -> "Decoding":
+def begin_decoding(runner: Runner, packer: Packer, prompts: Prompts, steering: Steering, steps: int) -> Decoding:
     vectors = [] if isinstance(steering, Mapping) else [vector for vector in steering if vector is not None]
     needs_whole_prompts = any(vector.gate or isinstance(vector.positions, tuple) for vector in vectors)
     fits = max(map(len, prompts)) + steps <= packer.window

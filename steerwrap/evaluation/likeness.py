@@ -27,7 +27,7 @@ class Likeness:
     slope: Tensor
 
     @classmethod
-    def of(cls, reader: Reader, data: Dataset, neutral: list[list[int]]) -> "Likeness":
+    def of(cls, reader: Reader, data: Dataset, neutral: list[list[int]]) -> Likeness:
         layer, encoder = reader.decoder.depth * 2 // 3, reader.encoder
 
         def mean(rows: list[tuple[list[int], int]]) -> Tensor:

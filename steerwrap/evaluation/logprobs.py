@@ -99,7 +99,7 @@ def _resuming_is_exact(runner: Runner) -> bool:
     plan = runner.plan_adding({0: runner.states([0], batch.ids)[0][0, -1].roll(1)})
     try:
         return torch.equal(passes.resumed(plan), passes.whole(plan))
-    except (TypeError, IndexError):
+    except TypeError, IndexError:
         return False
 
 

@@ -42,7 +42,7 @@ def checked_scores(score: Score, texts: list[str]) -> Tensor:
     given = score(texts)
     try:
         scores = torch.as_tensor(given, dtype=torch.float32).cpu()
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         scores = torch.empty(0)
     if scores.shape != (len(texts),) or not scores.isfinite().all():
         raise SteeringError(f"score must take a list of texts and give one finite number each, not {given!r:.80}.")

@@ -76,4 +76,4 @@ def _predictions(reader: Reader, states: Tensor, replies: Sequence[Tokens], top_
     own = logits.gather(1, tokens[:, None])[:, 0]
     logprobs = own - best[:, 0] - logits.sub_(best[:, :1]).exp_().sum(1).log()  # in place, since logits are large
     parts = (part.cpu().split(list(map(len, replies))) for part in (logprobs, likeliest, best.softmax(1)))
-    return list(map(Predictions, *parts))
+    return list(map(Predictions, *parts, strict=True))

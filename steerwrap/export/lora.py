@@ -63,5 +63,5 @@ def _is_our_export(folder: Path) -> bool:
     try:
         with reading(folder / _WEIGHTS):
             return read_metadata(folder / _WEIGHTS) == _METADATA
-    except (FileNotFoundError, VectorFileError):
+    except FileNotFoundError, VectorFileError:
         return False

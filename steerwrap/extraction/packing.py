@@ -202,7 +202,7 @@ class Packer:
                 (shortcut(layer) - expected).float().norm() <= tolerance * expected.float().norm()
                 for layer, expected in self._plain_sample.items()
             )
-        except (RuntimeError, ValueError, LookupError, TypeError, AttributeError):
+        except RuntimeError, ValueError, LookupError, TypeError, AttributeError:
             return False
 
     @cached_property

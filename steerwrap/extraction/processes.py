@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from steerwrap.models import internals
 from vector_hub import SteeringError
 
-T = TypeVar("T")
 _TIME_TO_MEET = timedelta(minutes=5)
 
 
@@ -24,7 +23,7 @@ class Processes:
     count: int = 1
     group: Any = None
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, by rank."""
         values = [value] * self.count
         if self.count > 1:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import nn
 
@@ -15,9 +14,6 @@ from steerwrap.extraction.stream import Example, Reducer, stream_activations
 from steerwrap.models.decoder import BlockSpec, Decoder
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.runner import Runner
-
-T = TypeVar("T")
-AnyReducer = TypeVar("AnyReducer", bound=Reducer)
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Reader:
         batch_tokens: int | None = None,
         chat_template_kwargs: TemplateOptions | None = None,
         distributed: bool = False,
-    ) -> Iterator["Reader"]:
+    ) -> Iterator[Reader]:
         with Runner.of(model, blocks) as runner, process_group(model, distributed) as processes:
             encoder = Encoder(tokenizer, runner.decoder, max_length, chat_template_kwargs)
             yield cls(runner, encoder, Packer(runner, batch_tokens, processes=processes))
@@ -57,11 +53,11 @@ class Reader:
         if self.decoder.is_encoder_decoder:
             raise UnsupportedModelError(f"{purpose} needs a decoder-only model, not {self.decoder.name}.")
 
-    def agreed(self, sampled: T) -> T:
+    def agreed[T](self, sampled: T) -> T:
         """The first process's value. Devices may round, and so sample, differently."""
         return self.packer.processes.gather(sampled)[0]
 
-    def reduce(
+    def reduce[AnyReducer: Reducer](
         self, examples: Iterable[Example], layers: Sequence[int], reducer: AnyReducer, *, total: int | None = None
     ) -> AnyReducer:
         """Stream the outputs of these blocks through `reducer`, and return it."""

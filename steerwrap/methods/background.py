@@ -48,7 +48,7 @@ class Background:
         seed: int = 0,
         blocks: BlockSpec | None = None,
         distributed: bool = True,
-    ) -> "Background":
+    ) -> Background:
         """Read ordinary text once, to centre many vectors on it.
 
         Args:
@@ -86,7 +86,7 @@ class Background:
         *,
         places: Collection[str] = (PLAIN,),
         positions: int | None = None,
-    ) -> "Background":
+    ) -> Background:
         """For targets in these `places`, which reach no further than `positions` tokens."""
         background = cls(reader, layers, seed, sampled=texts is None)
         if texts is not None:

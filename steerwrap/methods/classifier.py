@@ -31,7 +31,7 @@ class Linear(NamedTuple):
     bias: float
 
     @classmethod
-    def fitted(cls, states: Floats, labels: Mask) -> "Linear":
+    def fitted(cls, states: Floats, labels: Mask) -> Linear:
         """On standardised states, since a few dimensions are many times larger than the rest."""
         scaler = StandardScaler().fit(states)
         regression = LogisticRegression(C=PROBE.inverse_penalty, class_weight="balanced", max_iter=500)
@@ -49,7 +49,7 @@ class HeldOut(NamedTuple):
     folds: Numbers
 
     @classmethod
-    def of(cls, states: Floats, labels: Mask, texts: Numbers, seed: int) -> "HeldOut":
+    def of(cls, states: Floats, labels: Mask, texts: Numbers, seed: int) -> HeldOut:
         """`states` is `[layers, examples, width]`."""
         check_enough(len(set(texts[labels])), len(set(texts[~labels])))
         logits, folds = np.zeros(states.shape[:2]), np.zeros_like(texts)
@@ -61,7 +61,7 @@ class HeldOut(NamedTuple):
                 logits[index, unseen] = own[unseen] @ weight + bias
         return cls(logits, labels, texts, folds)
 
-    def only(self, kept: Mask) -> "HeldOut":
+    def only(self, kept: Mask) -> HeldOut:
         return HeldOut(self.logits[:, kept], self.labels[kept], self.texts[kept], self.folds[kept])
 
     def areas(self) -> list[float]:

@@ -28,7 +28,7 @@ class Demonstration(NamedTuple):
     plain_loss: float  # the unsteered model's, a token
 
     @classmethod
-    def of(cls, prompt: list[int], reply: list[int], sign: int, plain: Predictions, style: Tensor) -> "Demonstration":
+    def of(cls, prompt: list[int], reply: list[int], sign: int, plain: Predictions, style: Tensor) -> Demonstration:
         """`style` says, in nats, how much each token shows what is wanted.
 
         Such tokens count for more. At the others, the target is mostly what the unsteered model would write, which

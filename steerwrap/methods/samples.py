@@ -67,4 +67,4 @@ def before_and_after(
         reader, rows * 2, draws.expand(-1, len(steering)), steering=steering, temperature=temperature or 1
     )
     texts = [text.strip() for text in encoder.tokenizer.batch_decode(written, skip_special_tokens=True)]
-    return list(map(Sample, prompts, texts, texts[len(rows) :]))
+    return list(map(Sample, prompts, texts[: len(rows)], texts[len(rows) :], strict=True))

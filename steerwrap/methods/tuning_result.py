@@ -38,7 +38,7 @@ class Tuning:
         best: SteeringVector,
         usable_range: tuple[float, float],
         evaluation: Evaluation,
-    ) -> "Tuning":
+    ) -> Tuning:
         steered, plain = evaluation["vector"], evaluation["unsteered"]
         if not all(steered.over(evaluation[control]).low > 0 for control in ("random", "unsteered")):
             return cls(table, budget, None, evaluation)
@@ -70,7 +70,7 @@ class Tuning:
     def __str__(self) -> str:
         return f"{self.evaluation or ''}\n{self.verdict}".strip()
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Effect against added loss for every candidate. Larger dots had more samples."""
         figure, (axes,) = new_figure(size=(7, 4.5))
         layers = [row["layer"] if row["layer"] != "all" else 0 for row in self.table]

@@ -1,14 +1,12 @@
 """What any block gives and where it runs, whatever the architecture."""
 
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from steerwrap.models import internals
 from steerwrap.models.errors import UnsupportedModelError
-
-Output = TypeVar("Output")
 
 
 class Placement(NamedTuple):
@@ -24,7 +22,7 @@ def hidden_of(output: object) -> Tensor:
     return hidden
 
 
-def with_hidden(output: Output, hidden: Tensor) -> Output:
+def with_hidden[Output](output: Output, hidden: Tensor) -> Output:
     """A block's output with its hidden state replaced."""
     if isinstance(output, tuple | list):
         return type(output)((hidden, *output[1:]))

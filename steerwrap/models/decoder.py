@@ -51,12 +51,12 @@ class Decoder:
         return len(self.blocks)
 
     @property
-    def pretrained(self) -> "PreTrainedModel":
+    def pretrained(self) -> PreTrainedModel:
         """`root`, for code that only transformers' models reach."""
         return cast("PreTrainedModel", self.root)
 
     @property
-    def config(self) -> "PreTrainedConfig | None":
+    def config(self) -> PreTrainedConfig | None:
         """The config of the text decoder, or None for a plain module."""
         if not hasattr(getattr(self.root, "config", None), "get_text_config"):
             return None

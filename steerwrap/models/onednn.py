@@ -55,7 +55,7 @@ class _Product:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
-            return _WithGradient.apply(inputs, self)  # type: ignore[no-untyped-call, no-any-return]
+            return _WithGradient.apply(inputs, self)  # type: ignore[no-any-return]
         return self.multiply(inputs)
 
     def multiply(self, inputs: Tensor) -> Tensor:

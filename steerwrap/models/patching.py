@@ -22,7 +22,7 @@ class Patch:
     previous: Callable[..., Any] | None  # someone else's patch, such as accelerate's
 
     @classmethod
-    def apply(cls, target: Any, name: str, around: Callable[..., Any]) -> "Patch":
+    def apply(cls, target: Any, name: str, around: Callable[..., Any]) -> Patch:
         """From now on, `target.name(...)` calls `around(original, ...)`."""
         original = getattr(target, name)
         patch = cls(target, name, standing_for(original, around, original), vars(target).get(name))

@@ -3,12 +3,10 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from steerwrap.runtime.layer import Call
-
-AnyCall = TypeVar("AnyCall", bound="Call | None")
 
 
 class _Current(threading.local):
@@ -26,7 +24,7 @@ current = _Current()
 
 
 @contextmanager
-def holding(call: AnyCall) -> Iterator[AnyCall]:
+def holding[AnyCall: Call | None](call: AnyCall) -> Iterator[AnyCall]:
     """Make `call` the thread's current one."""
     outer, current.call = current.call, call
     try:

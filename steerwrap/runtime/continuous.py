@@ -34,7 +34,7 @@ class ContinuousBatching:
         /,
         inputs: list[list[int]],
         generation_config: object = None,
-        continuous_batching_config: "ContinuousBatchingConfig | None" = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
@@ -89,7 +89,7 @@ def _check_plan(plan: Plan) -> None:
         )
 
 
-def _for_changing_steering(config: "ContinuousBatchingConfig | None") -> "ContinuousBatchingConfig":
+def _for_changing_steering(config: ContinuousBatchingConfig | None) -> ContinuousBatchingConfig:
     """Shared blocks and captured CUDA graphs would both outlive a change of steering."""
     from transformers import ContinuousBatchingConfig
 

@@ -44,7 +44,7 @@ class Gates(NamedTuple):
     read_layers: tuple[int, ...]
 
     @classmethod
-    def of(cls, stages: Sequence[Stage], width: int, device: torch.device) -> "Gates":
+    def of(cls, stages: Sequence[Stage], width: int, device: torch.device) -> Gates:
         shape = len(stages), len(stages[0].rows)
         with torch.device("cpu"):
             weights, offsets, layers = torch.zeros(*shape, width), torch.zeros(shape), torch.full(shape, -1)
@@ -110,7 +110,7 @@ class Decision:
         """`[stages, rows, 1]`"""
         return ((self.margins >= 0) != self.gates.negated)[..., None]
 
-    def begin_pass(self, columns: Tensor, masks: Tensor) -> tuple[Tensor, "GatePass | None"]:
+    def begin_pass(self, columns: Tensor, masks: Tensor) -> tuple[Tensor, GatePass | None]:
         """The token masks for a pass over these columns, and what its layers must still do about the gates."""
         count = len(columns)
         if not self.unread and count == 1:  # a step of decoding, where every layer is alike

@@ -25,7 +25,7 @@ CHILD_NAME = "steering"
 class Call(NamedTuple):
     """The steering of one call, fixed when it begins."""
 
-    owner: "Layers"
+    owner: Layers
     plan: Plan
     shape: tuple[int, ...] | None = None  # (rows, tokens) of this forward pass, where known
     masks: Tensor | None = None  # [stages, rows, tokens], for this forward pass

@@ -59,7 +59,7 @@ class Monitor:
 
         return has_crossed
 
-    def begin(self, end_tokens: Sequence[int], device: torch.device) -> "Watch":
+    def begin(self, end_tokens: Sequence[int], device: torch.device) -> Watch:
         if self._watch is not None and self._watch.is_running:
             raise SteeringError("This Monitor is watching another call. Make one for each.")
         self._watch = Watch(self, end_tokens, device)

@@ -96,7 +96,7 @@ class Edit(NamedTuple):
     def is_plain_add(self) -> bool:
         return self.operator == "add" and self.preserve_norm is None
 
-    def first_row(self) -> "Edit":
+    def first_row(self) -> Edit:
         """The edit for any number of rows, where all rows are alike."""
         preserve_norm = None if self.preserve_norm is None else self.preserve_norm[:1]
         return Edit(self.operator, tuple([tensor[:1] for tensor in self.tensors]), preserve_norm)

@@ -44,7 +44,7 @@ class Plan:
     eager_steps: dict[int, list[Step]]  # by layer, only the work that changes something
     compiled_steps: dict[int, list[Step]]  # every stage on every layer, so that one graph serves every choice
 
-    def reading(self, layers: Collection[int]) -> "Plan":
+    def reading(self, layers: Collection[int]) -> Plan:
         """The plan for a call in which probes read these layers, which therefore can't take the short cut."""
         return replace(self, shifts={layer: shift for layer, shift in self.shifts.items() if layer not in layers})
 

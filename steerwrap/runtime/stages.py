@@ -20,7 +20,7 @@ class StageKind(NamedTuple):
     is_plain_add: bool = False
 
     @classmethod
-    def of(cls, vector: SteeringVector) -> "StageKind":
+    def of(cls, vector: SteeringVector) -> StageKind:
         return cls(vector.operator, vector.is_plain_add)
 
     def edit(self, tensors: Sequence[Tensor]) -> Edit:

@@ -13,7 +13,6 @@ from tests.bias.test_bias import answering_model
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-TORCH = "torch==2.13.0"
 MAIN_JOB = ["extract --model model --texts texts.txt --out vector", "generate --model model --vector vector Hello"]
 NEEDING_EXTRAS = {
     "convert vector --out vector.gguf": "gguf",
@@ -31,7 +30,7 @@ def run(folder, *command, check=True):
 
 def environment(folder, *requirements):
     run(folder, sys.executable, "-m", "venv", "env")
-    run(folder, folder / "env/bin/pip", "install", TORCH, *requirements)
+    run(folder, folder / "env/bin/pip", "install", *requirements)
     return folder / "env/bin"
 
 

@@ -14,6 +14,7 @@ every_shape = pytest.mark.parametrize("shape", templates.TEMPLATES)
 ASKS = [text[: 10 + 3 * n].strip() for n, text in enumerate(tiny.SENTENCES[:6])]
 REPLIES = [text[: 30 + 2 * n].strip() for n, text in enumerate(tiny.SENTENCES[10:16])]
 OTHERS = [text[:60].strip() for text in tiny.SENTENCES[20:26]]
+CHATS = list(map(chat, ASKS, REPLIES, strict=True))
 
 
 def reply_states(model, shape, ask, reply):
@@ -26,7 +27,7 @@ def reply_states(model, shape, ask, reply):
 def test_a_mean_is_over_the_final_message_alone(shape):
     model, tokenizer = tiny.model(), templates.tokenizer(shape)
     states = [reply_states(model, shape, *each) for each in zip(ASKS, REPLIES, strict=True)]
-    vector = mean_activation(model, tokenizer, map(chat, ASKS, REPLIES), [2])
+    vector = mean_activation(model, tokenizer, CHATS, [2])
     assert_equal(vector, torch.cat(states).mean(0))
     short = REPLIES[0][:12].strip()
     expected = reply_states(model, shape, "Hi", short).mean(0) - reply_states(model, shape, "Hi", "No").mean(0)
@@ -49,7 +50,7 @@ def test_the_background_stands_where_the_replies_do(shape, given_as):
 
 
 def test_a_sampled_background_is_the_same_whenever_it_is_computed():
-    model, tokenizer, chats = tiny.model(), templates.tokenizer("llama3"), list(map(chat, ASKS, REPLIES))
+    model, tokenizer, chats = tiny.model(), templates.tokenizer("llama3"), CHATS
     once = mean_centred(model, tokenizer, chats, Background.compute(model, tokenizer), [2])
     assert_equal(once, mean_centred(model, tokenizer, chats, None, [2]).directions[2])
 
@@ -68,7 +69,7 @@ def test_the_librarys_own_samples_are_answers(shape, call):
     model, tokenizer, seen = tiny.model("bloom"), templates.tokenizer(shape), []  # Bloom's prompts aren't packed
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.extend(args[0].tolist()))
     options = {fit: {"steps": 1}, tune: {"samples": 2, "layers": [2]}}.get(call, {})
-    call(model, tokenizer, list(map(chat, ASKS, REPLIES)), **options)
+    call(model, tokenizer, CHATS, **options)
     texts = tokenizer.batch_decode(seen)
     assert any(text.endswith(templates.BEFORE_REPLY[shape].partition("{}<end>")[2]) for text in texts)
     assert not any(text.endswith(("<think>", "<turn>assistant")) for text in texts)
@@ -109,12 +110,12 @@ def test_a_preference_record_is_two_chats_or_without_a_template_two_strings(prom
 @pytest.mark.parametrize(
     "call",
     [
-        lambda *both, **k: mean_centred(*both, map(chat, ASKS, REPLIES), layers=[2], **k),
+        lambda *both, **k: mean_centred(*both, CHATS, layers=[2], **k),
         lambda *both, **k: contrastive(*both, [(chat("A", "B"), chat("A", "C"))], **k),
-        lambda *both, **k: fit(*both, list(map(chat, ASKS, REPLIES)), steps=1, **k),
-        lambda *both, **k: tune(*both, list(map(chat, ASKS, REPLIES)), layers=[2], samples=2, **k),
+        lambda *both, **k: fit(*both, CHATS, steps=1, **k),
+        lambda *both, **k: tune(*both, CHATS, layers=[2], samples=2, **k),
         lambda *both, **k: evaluate(*both, tiny.vector(), REPLIES, samples=2, **k),
-        lambda *both, **k: analysis.anisotropy(*both, map(chat, ASKS, REPLIES), **k),
+        lambda *both, **k: analysis.anisotropy(*both, CHATS, **k),
         lambda *both, **k: analysis.token_scores(*both, tiny.vector(), chat("A", "B"), **k),
     ],
 )
@@ -126,7 +127,7 @@ def test_every_call_that_renders_chats_takes_the_templates_variables(call):
     assert "Friday" in text and "Monday" not in text
 
 
-MIXED = [*map(chat, ASKS, REPLIES), chat("Hi", "Yes", system=OTHERS[0]), chat("A", "B", "C", OTHERS[1]), chat(ASKS[2])]
+MIXED = [*CHATS, chat("Hi", "Yes", system=OTHERS[0]), chat("A", "B", "C", OTHERS[1]), chat(ASKS[2])]
 MIXED += REPLIES[:3]
 PAIRS = list(pairwise(MIXED))
 

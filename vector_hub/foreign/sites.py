@@ -2,19 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Literal, TypeVar
+from typing import Literal
 
 from vector_hub.errors import SteeringError
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Site = Literal["input", "output"]
 
 ASK_FOR_SITE = "Pass site='output' if index n is the output of block n, or site='input' if it's that block's input."
 
 
-def by_layer(directions: Mapping[int, T], site: Site) -> dict[int, T]:
+def by_layer[T](directions: Mapping[int, T], site: Site) -> dict[int, T]:
     """A block's input is the output of the block before it."""
     if site == "output":
         return dict(directions)

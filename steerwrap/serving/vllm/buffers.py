@@ -23,7 +23,7 @@ class Request(NamedTuple):
     reading: Reading
 
     @classmethod
-    def of(cls, catalogue: Catalogue, terms: Terms, prompt: Sequence[int] | None, prompt_length: int) -> "Request":
+    def of(cls, catalogue: Catalogue, terms: Terms, prompt: Sequence[int] | None, prompt_length: int) -> Request:
         return cls(terms, prompt_length, Reading(catalogue.turns(terms, prompt)))
 
 
