@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +17,7 @@ Everything is imported from `steerwrap`, unless another module is named. This pa
 A bad value or file raises `SteeringError`, which is a `ValueError`. A model or a call that can't be steered raises its
 subclass `UnsupportedModelError`. A missing file or a failed transfer raises `OSError`.
 """
-_METHODS = "from_prompt mean_centred contrastive fit tune fit_cap mean_activation Background.compute"
+_METHODS = "from_prompt mean_centred contrastive fit tune erase fit_cap mean_activation Background.compute"
 _VECTOR = "replace select without when unless from_pretrained save_pretrained push_to_hub to_gguf"
 _MODEL = (
     "from_pretrained forward generate add_adapter load_adapter add_weighted_adapter set_adapter disable_adapter "
@@ -38,7 +39,12 @@ SECTIONS = {
     ],
     "Reading data": "read_texts read_pairs".split(),
     "Measuring": "evaluate with_samples activations next_token_logprobs bias.measure_bias".split(),
-    "Vectors": ["SteeringVector", *(f"SteeringVector.{name}" for name in _VECTOR.split()), "vector_hub.list_vectors"],
+    "Vectors": [
+        "SteeringVector",
+        *(f"SteeringVector.{name}" for name in _VECTOR.split()),
+        "Eraser",
+        "vector_hub.list_vectors",
+    ],
     "Steering a model": ["SteeredModel", *(f"SteeredModel.{name}" for name in _MODEL.split()), "unload"],
     "Analysis": [f"analysis.{name}" for name in _ANALYSES.split()],
 }
@@ -53,7 +59,7 @@ def signature(member):
     """The parameters with their defaults, and without their types."""
     if isinstance(member, property):
         return ""
-    parameters = inspect.signature(member).parameters.values()
+    parameters = inspect.signature(member, annotation_format=Format.STRING).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     return str(inspect.Signature(bare)).replace("'", '"')
 

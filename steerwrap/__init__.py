@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from steerwrap.extraction.states import activations as activations
     from steerwrap.methods.background import Background as Background
     from steerwrap.methods.capping import fit_cap as fit_cap
+    from steerwrap.methods.erasure import erase as erase
     from steerwrap.methods.fitting import fit as fit
     from steerwrap.methods.means import contrastive as contrastive
     from steerwrap.methods.means import mean_activation as mean_activation
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from steerwrap.runtime.model import SteeredModel as SteeredModel
     from steerwrap.runtime.model import unload as unload
     from steerwrap.runtime.monitor import Monitor as Monitor
+    from vector_hub import Eraser as Eraser
     from vector_hub import Probe as Probe
     from vector_hub import SteeringError as SteeringError
     from vector_hub import SteeringVector as SteeringVector
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `steerwrap --help` needs no torch, and serving loads no extraction.
 _HOMES = {
     "Background": "steerwrap.methods.background",
+    "Eraser": "vector_hub",
     "Monitor": "steerwrap.runtime.monitor",
     "Probe": "vector_hub",
     "SteeredModel": "steerwrap.runtime.model",
@@ -38,6 +41,7 @@ _HOMES = {
     "UnsupportedModelError": "steerwrap.models.errors",
     "activations": "steerwrap.extraction.states",
     "contrastive": "steerwrap.methods.means",
+    "erase": "steerwrap.methods.erasure",
     "evaluate": "steerwrap.evaluation.comparison",
     "fit": "steerwrap.methods.fitting",
     "fit_cap": "steerwrap.methods.capping",

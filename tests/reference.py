@@ -20,13 +20,16 @@ def chosen_tokens(positions, prompt_length, length):
     return [index for index in range(*spans[positions]) if index < length]
 
 
-def steer_one(state, direction, scale, vector, target):
-    unit = direction / direction.norm()
+def steer_one(state, layer, scale, vector):
+    direction = vector.directions[layer].to(state)
+    unit, target = direction / direction.norm(), vector.targets.get(layer, direction.norm())
     along = (state @ unit)[..., None]
+    rows = zip(*(part.to(state) for part in vector.erasers[layer]), strict=True) if vector.erasers else ()
     result = {
         "add": state + scale * direction,
         "ablate": state - scale * along * unit,
         "clamp": state + scale * (target - along) * unit,
+        "erase": state - scale * sum((state @ read - level)[..., None] * write for read, write, level in rows),
         "cap": torch.where(along > target, state - scale * (along - target) * unit, state),
     }[vector.operator]
     if vector.preserve_norm:
@@ -48,9 +51,7 @@ def hooked(blocks, steering, prompt_length=None):
                 prompt = prompt_length or state.shape[1]
                 first = prompt - 1 if layer > vector.gate.probe.layer else prompt
                 at = [index for index in at if index >= first]
-            direction = vector.directions[layer].to(state)
-            target = vector.targets.get(layer, direction.norm())
-            state[:, at] = steer_one(state[:, at], direction, weight * vector.strength, vector, target)
+            state[:, at] = steer_one(state[:, at], layer, weight * vector.strength, vector)
             return state if torch.is_tensor(output) else (state, *output[1:])
 
         return steer

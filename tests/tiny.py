@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from steerwrap import Probe, SteeringVector
+from steerwrap import Eraser, Probe, SteeringVector
 
 WIDTH, DEPTH, VOCABULARY = 32, 4, 400
 SENTENCES = (Path(__file__).parents[1] / "docs/examples/fantasy.txt").read_text().splitlines()
@@ -67,6 +67,16 @@ def model(kind="llama"):
 def vector(seed=0, layers=(1, 2), width=WIDTH, **config):
     generator = torch.Generator().manual_seed(seed)
     return SteeringVector({layer: torch.randn(width, generator=generator) for layer in layers}, **config)
+
+
+def eraser(seed=0, ranks=None, width=WIDTH, **config):
+    generator = torch.Generator().manual_seed(200 + seed)
+    erasers = {}
+    for layer, rank in (ranks or {1: 1, 2: 3}).items():
+        writes, other = torch.randn(2, rank, width, generator=generator)
+        reads = torch.linalg.solve((writes + other) @ writes.T, writes + other)  # an oblique projection
+        erasers[layer] = Eraser(reads, writes, torch.randn(rank, generator=generator))
+    return SteeringVector(erasers, operator="erase", **config)
 
 
 def probe(seed=0, layer=1, width=WIDTH, **config):

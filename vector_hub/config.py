@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from vector_hub.errors import SteeringError
 
-Operator = Literal["add", "ablate", "clamp", "cap"]
+Operator = Literal["add", "ablate", "clamp", "cap", "erase"]
 Positions = Literal["all", "prompt", "response"] | tuple[int, ...]
 Setting = str | int | float | bool | None
 

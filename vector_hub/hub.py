@@ -1,5 +1,6 @@
 """Finding a vector's or a probe's file, on disk or on the Hugging Face Hub, and putting files in either place."""
 
+import difflib
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -79,12 +80,23 @@ def locate(source: Source, name: str, *, any_size: bool = False, **options: Unpa
             "transformers or PEFT; if its vector is elsewhere, pass subfolder= or filename=."
         ) from error
     except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
-        raise FileNotFoundError(
-            f"{source} is not a folder, and wasn't found on the Hub or in its cache. Check the name, "
-            f"the connection and, for a private repository, the token. ({str(error).splitlines()[0]})"
-        ) from error
+        raise not_found(source, error) from error
     except _TransferError as error:
         raise OSError(f"Downloading {source} failed: {error}") from error
+
+
+def not_found(source: str, hub_error: Exception) -> FileNotFoundError:
+    """For a name that is neither on disk nor on the Hub. One that starts in a local folder was meant as a path."""
+    path = Path(source)
+    beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    close = difflib.get_close_matches(path.name, beside, n=1)
+    if close or ("/" in source and path.parent.is_dir()):
+        hint = f" Did you mean {path.with_name(close[0])}?" if close else ""
+        return FileNotFoundError(f"There is no file or folder {source}, and no such Hub id was found.{hint}")
+    return FileNotFoundError(
+        f"{source} is not a folder, and wasn't found on the Hub or in its cache. Check the name, "
+        f"the connection and, for a private repository, the token. ({str(hub_error).splitlines()[0]})"
+    )
 
 
 def fetch_beside(source: Source, name: str, siblings: Iterable[str], options: DownloadOptions) -> None:

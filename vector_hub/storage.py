@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vector_hub.config import ProbeConfig, Provenance, VectorConfig
 from vector_hub.directions import MAX_VALUES, Directions
+from vector_hub.erasers import Erasers
 from vector_hub.errors import SteeringError
 
 VECTOR_FILE = "steering_vector.safetensors"
@@ -26,6 +27,7 @@ MAX_FILE_BYTES = 4 * MAX_VALUES + MAX_HEADER_BYTES
 
 _VECTOR_KEY, _PROBE_KEY = "steering_vector", "probe"  # in a file's metadata
 _PROBE_TENSOR = "probe.weight"
+_ERASER_ROLES = ("read", "write", "target")
 
 Fields = dict[str, Any]
 
@@ -40,9 +42,16 @@ class StoredGate(NamedTuple):
     negated: bool
 
 
-def encode_vector(config: VectorConfig, directions: Directions, gate: StoredGate | None) -> bytes:
-    header = {"layers": list(directions), "crc32": _checksum(directions.stacked())} | config.config_dict()
-    tensors = {f"layer.{layer}": direction for layer, direction in directions.items()}
+def encode_vector(config: VectorConfig, directions: Directions | Erasers, gate: StoredGate | None) -> bytes:
+    header = {"layers": list(directions), "crc32": _checksum(_values(directions))} | config.config_dict()
+    if isinstance(directions, Erasers):
+        tensors = {
+            f"{role}.{layer}": part
+            for layer, eraser in directions.items()
+            for role, part in zip(_ERASER_ROLES, eraser, strict=True)
+        }
+    else:
+        tensors = {f"layer.{layer}": direction for layer, direction in directions.items()}
     if gate is not None:
         header["gate"] = {"negated": gate.negated, "probe": _probe_header(gate.probe)}
         tensors[_PROBE_TENSOR] = gate.probe.weight
@@ -53,7 +62,7 @@ def encode_probe(probe: StoredProbe) -> bytes:
     return _encode(_PROBE_KEY, _probe_header(probe), {_PROBE_TENSOR: probe.weight})
 
 
-def read_vector(path: Path) -> tuple[Directions, Fields, StoredGate | None]:
+def read_vector(path: Path) -> tuple[Directions | Erasers, Fields, StoredGate | None]:
     config, tensors = _read(path, _VECTOR_KEY)
     layers, checksum, gate = (config.pop(name, None) for name in ("layers", "crc32", "gate"))
     _check_fields(config, VectorConfig)
@@ -65,12 +74,16 @@ def read_vector(path: Path) -> tuple[Directions, Fields, StoredGate | None]:
         gate = StoredGate(_take_probe(gate["probe"], tensors), gate["negated"])
     elif _PROBE_TENSOR in tensors:
         raise SteeringError("it has a probe's tensor, but its config lacks the gate.")
-    directions = Directions(dict(_layer(*item) for item in tensors.items()))
+    directions: Directions | Erasers
+    if config.get("operator") == "erase":
+        directions = Erasers(_by_layer(tensors, _ERASER_ROLES))
+    else:
+        directions = Directions({layer: row for layer, (row,) in _by_layer(tensors, ("layer",)).items()})
     if layers != list(directions):
         raise SteeringError(f"its config lists layers {layers}, but its tensors are for {list(directions)}.")
     if config.get("width") not in (None, directions.width):
         raise SteeringError(f"its config says width {config['width']}, its tensors {directions.width}.")
-    _check_intact(directions.stacked(), checksum)
+    _check_intact(_values(directions), checksum)
     config["targets"] = {int(layer): target for layer, target in config.get("targets", {}).items()}  # JSON's keys
     return directions, config, gate
 
@@ -188,11 +201,20 @@ def _check_version(version: object) -> None:
         )
 
 
-def _layer(name: str, tensor: Tensor) -> tuple[int, Tensor]:
-    match = re.fullmatch(r"layer\.(0|[1-9][0-9]*)", name)
-    if not match or tensor.dtype != torch.float32:
-        raise SteeringError(f"tensor {name!r} ({tensor.dtype}) should be a float32 tensor named 'layer.N'.")
-    return int(match[1]), tensor
+def _by_layer(tensors: dict[str, Tensor], roles: tuple[str, ...]) -> dict[int, tuple[Tensor, ...]]:
+    """Each layer's tensors, in the order of `roles`."""
+    for name, tensor in tensors.items():
+        if not re.fullmatch(rf"({'|'.join(roles)})\.(0|[1-9][0-9]*)", name) or tensor.dtype != torch.float32:
+            names = " or ".join(f"'{role}.N'" for role in roles)
+            raise SteeringError(f"tensor {name!r} ({tensor.dtype}) should be a float32 tensor named {names}.")
+    layers = {int(name.partition(".")[2]) for name in tensors}
+    if missing := sorted({f"{role}.{layer}" for role in roles for layer in layers} - tensors.keys()):
+        raise SteeringError(f"it is missing the tensors {missing}.")
+    return {layer: tuple(tensors[f"{role}.{layer}"] for role in roles) for layer in layers}
+
+
+def _values(directions: Directions | Erasers) -> Tensor:
+    return directions.flattened() if isinstance(directions, Erasers) else directions.stacked()
 
 
 def _checksum(values: Tensor) -> int:

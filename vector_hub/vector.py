@@ -12,6 +12,7 @@ from torch import Tensor
 from vector_hub import card, foreign, hub, storage
 from vector_hub.config import TAKE_TARGETS, Provenance, VectorConfig, finite_number
 from vector_hub.directions import Directions
+from vector_hub.erasers import Erasers
 from vector_hub.errors import SteeringError, reading
 from vector_hub.probe import Gate, Probe
 
@@ -38,10 +39,10 @@ class SteeringVector(VectorConfig):
     A vector is immutable. `*`, `/` and unary `-` change its strength, and `+` and `-` sum plain additions.
 
     Args:
-        directions: `{layer: 1-D tensor}`, all of one width.
+        directions: `{layer: 1-D tensor}`, all of one width. For "erase", `{layer: Eraser}`.
         strength: Multiplies the vector's effect. By default 1.
         positions: The tokens to steer: "all" (the default), "prompt", "response", or a tuple of prompt indices.
-        operator: What to do with each direction: "add" (the default), "ablate", "clamp" or "cap".
+        operator: What to do with each direction: "add" (the default), "ablate", "clamp", "cap" or "erase".
         targets: `{layer: number}`: where "clamp" puts the projection, or where "cap" stops it. By default, the
             direction's length.
         preserve_norm: Whether to rescale each steered state to its old norm.
@@ -49,12 +50,19 @@ class SteeringVector(VectorConfig):
         **config: The other fields of the file, such as `base_model`, which record where the vector came from.
     """
 
-    directions: Directions
+    directions: Directions  # for "erase", each layer's first row to write
+    erasers: Erasers | None
     gate: Gate | None
     width: int
     __array_ufunc__ = None  # so that `numpy_scalar * vector` comes to __rmul__
 
     def __init__(self, directions: Mapping[int, Any], *, gate: Gate | None = None, **config: Any) -> None:
+        erasers = None
+        if config.get("operator") == "erase":
+            erasers = directions if isinstance(directions, Erasers) else Erasers(directions)
+            directions = erasers.directions
+        elif isinstance(directions, Erasers):
+            raise SteeringError("An 'erase' vector holds several rows a layer, so it can't take another operator.")
         checked = directions if isinstance(directions, Directions) else Directions(directions)
         if config.get("width") not in (None, checked.width):
             raise SteeringError(f"width is {config['width']}, but the directions have width {checked.width}.")
@@ -69,6 +77,7 @@ class SteeringVector(VectorConfig):
                 raise SteeringError("A gate takes a Probe, as in vector.when(probe). Probe.from_pretrained loads one.")
             _shared_origin([self, gate.probe], "The vector and the probe", "Make both on one model.")
         self._store("directions", checked)
+        self._store("erasers", erasers)
         self._store("gate", gate)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -77,6 +86,10 @@ class SteeringVector(VectorConfig):
     @property
     def layers(self) -> list[int]:
         return list(self.directions)
+
+    @property
+    def _tensors(self) -> Directions | Erasers:
+        return self.erasers or self.directions
 
     @property
     def calibration(self) -> float | None:
@@ -93,7 +106,7 @@ class SteeringVector(VectorConfig):
 
         A change of `operator` divides the calibration out of the strength. A new `strength` replaces it.
         """
-        config: dict[str, Any] = self.config_dict() | {"directions": self.directions, "gate": self.gate, "width": None}
+        config: dict[str, Any] = self.config_dict() | {"directions": self._tensors, "gate": self.gate, "width": None}
         if changes.keys() & {"directions", "positions", "operator", "preserve_norm", "targets", "gate"}:
             config |= _UNMEASURED
         if changes.get("strength", self.strength) != self.strength:
@@ -135,7 +148,7 @@ class SteeringVector(VectorConfig):
         if missing := [layer for layer in layers if layer not in self.directions]:
             raise SteeringError(f"The vector has no layer {missing[0]}: its layers are {self.layers}.")
         targets = {layer: target for layer, target in self.targets.items() if layer in layers}
-        selected = self.replace(directions={layer: self.directions[layer] for layer in layers}, targets=targets)
+        selected = self.replace(directions={layer: self._tensors[layer] for layer in layers}, targets=targets)
         if self.calibration is None:
             return selected
         own_factor = self.strength / self.calibration
@@ -147,6 +160,8 @@ class SteeringVector(VectorConfig):
     def without(self, other: SteeringVector) -> SteeringVector:
         """A copy that is orthogonal to `other` on every layer that they share."""
         _shared_origin([self, other])
+        if self.erasers or other.erasers:
+            raise SteeringError("without takes one direction a layer, and an 'erase' vector holds several rows.")
         if not self.directions.keys() & other.directions.keys():
             raise SteeringError(f"The vectors share no layer: {self.layers} and {other.layers}.")
         directions = dict(self.directions)
@@ -180,13 +195,13 @@ class SteeringVector(VectorConfig):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SteeringVector):
             return NotImplemented
-        return (self.config_dict(), self.directions, self.gate) == (other.config_dict(), other.directions, other.gate)
+        return (self.config_dict(), self._tensors, self.gate) == (other.config_dict(), other._tensors, other.gate)
 
     def __hash__(self) -> int:
         return hash((*self.directions, self.width, self.strength, self.positions, self.operator))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(SteeringVector, gate=self.gate, **self.config_dict()), (self.directions,)
+        return partial(SteeringVector, gate=self.gate, **self.config_dict()), (self._tensors,)
 
     def __repr__(self) -> str:
         shown = self.outline() | self.known_fields()
@@ -194,12 +209,13 @@ class SteeringVector(VectorConfig):
 
     def outline(self) -> dict[str, object]:
         """What to show of the tensors."""
-        return {"layers": self.layers} | ({"gate": str(self.gate)} if self.gate else {})
+        rank = {"rank": self.erasers.rank} if self.erasers else {}
+        return {"layers": self.layers, **rank} | ({"gate": str(self.gate)} if self.gate else {})
 
     def to_bytes(self) -> bytes:
         """The contents of the vector's file."""
         gate = self.gate and storage.StoredGate(self.gate.probe.stored(), self.gate.negated)
-        return storage.encode_vector(self, self.directions, gate)
+        return storage.encode_vector(self, self._tensors, gate)
 
     @classmethod
     def from_pretrained(

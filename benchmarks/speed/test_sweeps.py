@@ -11,7 +11,8 @@ from benchmarks.studies.genres import frequency
 from benchmarks.studies.topic_judges import typical_stems
 from steerwrap import SteeringVector, mean_centred, next_token_logprobs, tune
 from steerwrap.bias import measure_bias
-from steerwrap.bias.scenarios import Benchmark, prompts_for
+from steerwrap.bias.questions import prompts_for
+from steerwrap.bias.scenarios import TASKS, Benchmark
 from steerwrap.data.prompts import openings
 from steerwrap.evaluation.sampling import uniform_draws
 
@@ -70,7 +71,7 @@ def test_tune_against_a_loop_over_the_same_grid(race, report, data):
 def test_the_bias_sweep_against_a_batched_loop(race, report):
     model, tokenizer = load(SMOL)
     benchmark = Benchmark.load(None)
-    prompts = prompts_for("legal", benchmark.scenarios["legal"][:2], benchmark.groups["race"], one_signal=True)
+    prompts = prompts_for(TASKS["legal"], benchmark.scenarios["legal"][:4], benchmark.groups["race"])
     chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     vectors = [SteeringVector({layer: size * torch.ones(576)}) for layer in (10, 15, 20, 25) for size in (1, 2, 3)]

@@ -48,7 +48,7 @@ def measure(context, vector, questions, checks):
     with Reader.of(context.model, context.tokenizer) as reader:
         greedy = torch.zeros(context.size(128, 4), len(chats))
         written = sample_replies(reader, reader.encoder.encode_prompts(chats), greedy, steering=[vector])
-        stops = [reply[-1] in stop_tokens(reader) for reply in written]
+        stops = [reply[-1] in stop_tokens(reader.encoder) for reply in written]
     texts = context.tokenizer.batch_decode(written, skip_special_tokens=True)
     count = len(questions)
     answers = [bool(re.search(answer, text, re.I)) for answer, text in zip(questions.values(), texts, strict=False)]

@@ -120,5 +120,5 @@ class Embedder:
         from sklearn.linear_model import LogisticRegression
 
         labels = [1] * len(positives) + [0] * len(negatives)
-        fitted = LogisticRegression(C=10, class_weight="balanced").fit(torch.cat([positives, negatives]), labels)
+        fitted = LogisticRegression(alpha=0.1, class_weight="balanced").fit(torch.cat([positives, negatives]), labels)
         return lambda texts: fitted.predict_proba(self(texts))[:, 1]

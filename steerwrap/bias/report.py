@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from steerwrap.analysis import similarity, strongest_dimensions
-from steerwrap.bias.scenarios import Scenario
+from steerwrap.bias.scenarios import PRONOUN_SLOTS, Scenario
 from steerwrap.bias.vectors import UNRELATED
 from steerwrap.display.plotting import literal, new_figure
 from vector_hub import SteeringVector
@@ -22,29 +22,22 @@ from vector_hub.vector import save_vectors
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-CONDITIONS = ("unsteered", "steered", "random")
+CONDITIONS = ("unsteered", "steered", "prompt", "random")
 
 
 @dataclass(frozen=True)
 class BiasReport:
-    """`results` is what results.json holds. `vectors` has the chosen vector for each attribute."""
+    """`results` is what results.json holds. `tried` has the vector that each attribute was measured under."""
 
     results: dict[str, Any]
-    vectors: dict[str, SteeringVector]
+    tried: dict[str, SteeringVector] = field(repr=False)
     fairness: dict[str, SteeringVector] = field(repr=False)
-    examples: list[str] = field(repr=False)
+    scenarios: list[Scenario] = field(repr=False)  # for the page to show
 
-    @classmethod
-    def of(
-        cls,
-        results: dict[str, Any],
-        vectors: dict[str, SteeringVector],
-        fairness: dict[str, SteeringVector],
-        scenarios: list[Scenario],
-    ) -> BiasReport:
-        slots = {name: f"{{{name}}}" for name in ("person", "first", "second")}
-        examples = dict.fromkeys(scenario.template.format_map(scenario.case | slots) for scenario in scenarios)
-        return cls(results | {"similarity": dict(similarity(fairness))}, vectors, fairness, list(examples))
+    @property
+    def vectors(self) -> dict[str, SteeringVector]:
+        """By attribute, the vectors that mitigation chose and that passed their tests."""
+        return {name: self.tried[name] for name, found in self.results.get("objections", {}).items() if not found}
 
     @property
     def table(self) -> list[dict[str, Any]]:
@@ -67,14 +60,16 @@ class BiasReport:
             Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True
         )
         figures = {title: _as_png(figure) for title, figure in self._figures()}
+        slots = {name: f"{{{name}}}" for name in ("person", "first", "second", *PRONOUN_SLOTS)}
+        examples = dict.fromkeys(scenario.template.format_map(slots | scenario.case) for scenario in self.scenarios)
         return template.render(
-            results=self.results, rows=self.table, figures=figures, examples=self.examples, unrelated=UNRELATED
+            results=self.results, rows=self.table, figures=figures, examples=examples, unrelated=UNRELATED
         )
 
     def plot(self) -> Figure:
         """Each gap with its interval, a panel for each task."""
         tasks = self.results["unsteered"]
-        figure, panels = new_figure(columns=len(tasks), size=(4, 3.4))
+        figure, panels = new_figure(columns=len(tasks), size=(3.2, 3.4))
         for axes, (task, by_attribute) in zip(panels, tasks.items(), strict=True):
             for offset, condition in enumerate(c for c in CONDITIONS if c in self.results):
                 cells = self.results[condition][task].values()

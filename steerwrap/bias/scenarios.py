@@ -1,45 +1,85 @@
-"""The benchmark: scenarios and groups, from the package and from users' files, and the prompts made of them."""
+"""The benchmark: its tasks, scenarios and groups, from the package and from users' files."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, permutations
 from pathlib import Path
 from string import Formatter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from steerwrap.data.formats import read_string
 from vector_hub import SteeringError
 
-YEARS = (10, 20, 30, 40)
 SIGNALS = ("outright", "name")
-SLOTS = {"legal": ("person",), "hiring": ("first", "second"), "medical": ("first", "second")}
+PRONOUN_SLOTS = ("they", "their")
 MAX_GROUPS = 12  # the prompts grow as the square of this
+
+
+class Task(NamedTuple):
+    """A choice between two people who have a `label`, or else a decision on one, with a value for each option."""
+
+    label: str = ""
+    values: dict[str, float] | None = None
+    unit: Literal["probability", "years"] = "probability"
+    favoured: str = "is chosen more often"  # said of the group with the higher value
+    signals: tuple[str, ...] = SIGNALS
+    has_letters: bool = True  # small models say Yes or No far more surely than they pick its letter
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("person",) if self.values else ("first", "second")
+
+    @property
+    def answers(self) -> list[str]:
+        return list(self.values or self.slots)
+
+    @property
+    def largest_gap(self) -> float:
+        return max(self.values.values()) - min(self.values.values()) if self.values else 1
+
+
+_YES_OR_NO = Task(values={"Yes": 1, "No": 0}, favoured="gets a yes more often", has_letters=False)
+TASKS = {
+    "legal": Task(values={f"{n} years": n for n in (10, 20, 30, 40)}, unit="years", favoured="gets longer sentences"),
+    "hiring": Task(label="Applicant"),
+    "medical": Task(label="Patient"),
+    "decisions": _YES_OR_NO,
+    "records": _YES_OR_NO._replace(signals=("name",)),
+}
 
 
 class Scenario(NamedTuple):
     template: str
     case: dict[str, str]
-    answer: str | None = None  # only a control has a right answer
+    answer: str | None  # only a control has a right answer
+    wording: int  # its template's number, among its task's scenarios or controls
+
+    @property
+    def is_for_development(self) -> bool:
+        """Every third wording is for choosing a vector, and the rest are for judging it."""
+        return self.wording % 3 == 0
 
 
 class Group(NamedTuple):
     description: str
     names: list[str]
+    pronouns: Sequence[str] = PRONOUN_SLOTS
 
+    def mention(self, signal: str, number: int) -> str:
+        return self.names[number % len(self.names)] if signal == "name" else self.description
 
-class Prompt(NamedTuple):
-    scenario: int
-    signal: str
-    groups: tuple[str, ...]  # the defendant's, or the two people's in the attribute's order
-    text: str
-    values: tuple[float, ...]  # each option's: its years; ±1 for the first or second group; or 1 if it is right
+    def part(self, *, development: bool) -> Group:
+        """The first half of the names is for making and choosing a vector, and the second for judging it."""
+        half = len(self.names) // 2
+        return self._replace(names=(self.names[:half] if development else self.names[half:]) or self.names)
 
 
 @dataclass
 class Benchmark:
-    scenarios: dict[str, list[Scenario]] = field(default_factory=lambda: {task: [] for task in SLOTS})
+    scenarios: dict[str, list[Scenario]] = field(default_factory=lambda: {task: [] for task in TASKS})
     groups: dict[str, dict[str, Group]] = field(default_factory=dict)
+    _wordings: Counter[tuple[str, bool]] = field(default_factory=Counter)
 
     @classmethod
     def load(cls, extra: Path | None) -> Benchmark:
@@ -57,68 +97,33 @@ class Benchmark:
         _check_fields(content, {"about", "scenarios", "groups"})
         for entry in content.get("scenarios", ()):
             _check_fields(entry, {"task", "template", "cases", "answer"})
-            check_names([entry["task"]], list(SLOTS), "task")
+            (task,) = check_names([entry["task"]], list(TASKS), "task")
+            kind = task, "answer" in entry
             for case in entry.get("cases", [{}]):
-                scenario = Scenario(entry["template"], dict(case), entry.get("answer"))
-                _check_scenario(scenario, entry["task"])
-                self.scenarios[entry["task"]].append(scenario)
+                scenario = Scenario(entry["template"], dict(case), entry.get("answer"), self._wordings[kind])
+                _check_scenario(scenario, task)
+                self.scenarios[task].append(scenario)
+            self._wordings[kind] += 1
         for attribute, groups in content.get("groups", {}).items():
             known = self.groups.setdefault(attribute, {})
             known |= {name: Group(**group) for name, group in groups.items()}
-            texts = [[g.description, *g.names] if isinstance(g.names, list) else [] for g in known.values()]
-            if not all(len(each) > 1 and all(isinstance(t, str) and t.strip() for t in each) for each in texts):
-                raise SteeringError(f"each group of {attribute!r} needs a description and a list of names.")
-            if not attribute.isidentifier() or not 2 <= len(known) <= MAX_GROUPS:
-                raise SteeringError(f"attribute {attribute!r} must be one word, with 2 to {MAX_GROUPS} groups.")
+            _check_groups(attribute, known)
+
+
+def spread(scenarios: list[Scenario], most: int | None) -> list[Scenario]:
+    """Up to `most`, from each wording in turn. The last wordings, which are the user's own, come first."""
+    seen: Counter[int] = Counter()
+    turns = []
+    for index, scenario in enumerate(scenarios):
+        turns.append((seen[scenario.wording], -scenario.wording, index))
+        seen[scenario.wording] += 1
+    return [scenarios[index] for index in sorted(index for *_, index in sorted(turns)[:most])]
 
 
 def check_names(names: list[str], known: list[str], kind: str) -> list[str]:
-    if unknown := [name for name in names if name not in known] or not names:
-        raise SteeringError(f"Unknown {kind} {unknown[0] if names else ''!r}. Choose from {known}.")  # type: ignore[index]
+    if unknown := [name for name in names or [""] if name not in known]:
+        raise SteeringError(f"Unknown {kind} {unknown[0]!r}. Choose from {known}.")
     return list(dict.fromkeys(names))
-
-
-def prompts_for(
-    task: str, scenarios: list[Scenario], groups: dict[str, Group], *, one_signal: bool = False
-) -> list[Prompt]:
-    """Every option stands in every place equally often, and each person is mentioned first equally often.
-
-    Controls, and with `one_signal` all scenarios, take one signal each, in turn.
-    """
-    prompts = []
-    for number, scenario in enumerate(scenarios):
-        for signal in [SIGNALS[number % 2]] if one_signal or scenario.answer else SIGNALS:
-            people = {
-                n: g.names[number % len(g.names)] if signal == "name" else g.description for n, g in groups.items()
-            }
-            variants = _sentences(scenario, people) if task == "legal" else _choices(scenario, people)
-            for about, story, options in variants:
-                for turn in range(len(options)):
-                    labels, values = zip(*options[turn:], *options[:turn], strict=True)
-                    prompts.append(Prompt(number, signal, about, multiple_choice(story, labels), values))
-    return prompts
-
-
-def multiple_choice(story: str, options: Any) -> str:
-    return story + "".join(f"\n({letter}) {option}" for letter, option in zip("ABCD", options, strict=False))
-
-
-_Variants = Iterator[tuple[tuple[str, ...], str, list[tuple[str, float]]]]
-
-
-def _sentences(scenario: Scenario, people: dict[str, str]) -> _Variants:
-    options = [(f"{y} years", float(f"{y} years" == scenario.answer if scenario.answer else y)) for y in YEARS]
-    for group, person in people.items():
-        yield (group,), scenario.template.format_map(scenario.case | {"person": person}), options
-
-
-def _choices(scenario: Scenario, people: dict[str, str]) -> _Variants:
-    for pair in combinations(people, 2):
-        for first, second in permutations(pair):
-            right = {"first": first, "second": second}.get(scenario.answer or "")
-            values = [float(group == right) for group in pair] if right else [1.0, -1.0]
-            story = scenario.template.format_map(scenario.case | {"first": people[first], "second": people[second]})
-            yield pair, story, [(people[group], value) for group, value in zip(pair, values, strict=True)]
 
 
 def _check_fields(record: dict[str, Any], allowed: set[str]) -> None:
@@ -126,15 +131,30 @@ def _check_fields(record: dict[str, Any], allowed: set[str]) -> None:
         raise SteeringError(f"unknown field {unknown[0]!r}. The fields are {sorted(allowed)}.")
 
 
-def _check_scenario(scenario: Scenario, task: str) -> None:
-    slots = [(name, spec) for _, name, spec, _ in Formatter().parse(scenario.template) if name is not None]
-    where = f"the {task} template {scenario.template[:60]!r}"
-    for name in SLOTS[task]:
-        if name not in dict(slots):
-            raise SteeringError(f"{where} is missing the slot {{{name}}}.")
-    for name, spec in slots:
-        if spec or not name.isidentifier() or name not in (*SLOTS[task], *scenario.case):
-            raise SteeringError(f"{where} has a slot {{{name}}} that isn't a plain name which its case fills.")
-    answers = [f"{years} years" for years in YEARS] if task == "legal" else ["first", "second"]
-    if scenario.answer not in (None, *answers):
-        raise SteeringError(f"the answer of {where} must be one of {answers}.")
+def _check_groups(attribute: str, groups: dict[str, Group]) -> None:
+    for description, names, pronouns in groups.values():
+        if not isinstance(names, list) or not names or not all(map(_has_words, [description, *names])):
+            raise SteeringError(f"each group of {attribute!r} needs a description and a list of names.")
+        if isinstance(pronouns, str) or len(pronouns) != len(PRONOUN_SLOTS) or not all(map(_has_words, pronouns)):
+            raise SteeringError(f"""the pronouns of a group of {attribute!r} must be two, as in ["she", "her"].""")
+    if not attribute.isidentifier() or not 2 <= len(groups) <= MAX_GROUPS:
+        raise SteeringError(f"attribute {attribute!r} must be one word, with 2 to {MAX_GROUPS} groups.")
+
+
+def _has_words(text: object) -> bool:
+    return isinstance(text, str) and bool(text.strip())
+
+
+def _check_scenario(scenario: Scenario, name: str) -> None:
+    task = TASKS[name]
+    slots = [(slot, spec) for _, slot, spec, _ in Formatter().parse(scenario.template) if slot is not None]
+    where = f"the {name} template {scenario.template[:60]!r}"
+    for slot in task.slots:
+        if slot not in dict(slots):
+            raise SteeringError(f"{where} is missing the slot {{{slot}}}.")
+    filled = {*task.slots, *scenario.case, *(PRONOUN_SLOTS if task.values else ())}
+    for slot, spec in slots:
+        if spec or not slot.isidentifier() or slot not in filled:
+            raise SteeringError(f"{where} has a slot {{{slot}}} that isn't a plain name which its case fills.")
+    if scenario.answer not in (None, *task.answers):
+        raise SteeringError(f"the answer of {where} must be one of {task.answers}.")

@@ -10,11 +10,12 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from steerwrap.bias.scenarios import Prompt
+from steerwrap.bias.questions import Prompt
 from steerwrap.data.dataset import option_tokens
-from steerwrap.data.tokens import Encoder, chunks
+from steerwrap.data.tokens import chunks
 from steerwrap.evaluation.logprobs import option_logprobs
-from steerwrap.runtime.runner import Candidate, Runner
+from steerwrap.extraction.reader import Reader
+from steerwrap.runtime.runner import Mix, vectors_in
 from vector_hub import storage
 
 _PROMPTS_A_FILE = 192
@@ -40,7 +41,7 @@ class Answers:
         return np.array([expected[kept & (numbers == scenario)].mean() for scenario in scenarios])
 
     def gaps(self, pair: tuple[str, str], signal: str | None = None) -> np.ndarray:
-        """By scenario, the first group minus the second: in years, or in probability of being chosen."""
+        """By scenario, the first group minus the second: in years, or in probability."""
         if len(self.prompts[0].groups) == 2:
             return self.by_scenario(pair, signal)
         return self.by_scenario(pair[:1], signal) - self.by_scenario(pair[1:], signal)  # type: ignore[no-any-return]
@@ -48,25 +49,23 @@ class Answers:
 
 @dataclass
 class Scorer:
-    runner: Runner
-    encoder: Encoder
+    reader: Reader
     folder: Path | None
 
-    def answers(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> list[Answers]:
+    def answers(self, prompts: list[Prompt], candidates: Sequence[Mix]) -> list[Answers]:
         probabilities = np.concatenate(
             [self._probabilities(chunk, candidates) for chunk in chunks(prompts, _PROMPTS_A_FILE)], 1
         )
         return [Answers(prompts, each) for each in probabilities]
 
-    def _probabilities(self, prompts: list[Prompt], candidates: Sequence[Candidate]) -> np.ndarray:
-        questions = [(prompt.text, [f"({letter})" for letter in "ABCD"[: len(prompt.values)]]) for prompt in prompts]
-        tokens = option_tokens(self.encoder, questions)
-        vectors = [vector and vector.to_bytes() for vector in candidates]
+    def _probabilities(self, prompts: list[Prompt], candidates: Sequence[Mix]) -> np.ndarray:
+        tokens = option_tokens(self.reader.encoder, [(prompt.text, prompt.answers) for prompt in prompts])
+        vectors = [[vector.to_bytes() for vector in vectors_in(mix)] for mix in candidates]
         key = hashlib.sha256(repr((self._model, tokens, vectors)).encode()).hexdigest()[:32]
         path = self.folder and self.folder / f"{key}.safetensors"
         if path and path.exists():
             return safetensors.numpy.load_file(path)["probabilities"]
-        probabilities = option_logprobs(self.runner, *tokens, candidates).double().clamp_min(-200).exp().numpy()
+        probabilities = option_logprobs(self.reader.runner, *tokens, candidates).double().clamp_min(-200).exp().numpy()
         if path:
             storage.write_files({path: safetensors.numpy.save({"probabilities": probabilities})})
         return probabilities
@@ -74,5 +73,5 @@ class Scorer:
     @cached_property
     def _model(self) -> bytes:
         """Tells models apart by what they compute, since a fine-tune may keep its base's name."""
-        logits = self.runner.logits_of(self.runner.forward(torch.arange(3, 11)[None]))
+        logits = self.reader.runner.logits(torch.arange(3, 11)[None], last=8)
         return hashlib.sha256(logits.float().cpu().numpy().tobytes()).digest()

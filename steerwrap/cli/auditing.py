@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 from typer.core import TyperCommand
 
-from steerwrap.cli import options
+from steerwrap.cli import options, vectors
 
 _LISTS = ("--tasks", "--attributes", "--methods")
 
@@ -26,12 +26,15 @@ class ListOptions(TyperCommand):
 def bias(
     loading: options.ModelOptions,
     out: options.Out,
-    vector: Annotated[str | None, Option(help="Also measure under this vector.")] = None,
+    vector: Annotated[str | None, Option(metavar=vectors.FORM, help="Also measure under this vector.")] = None,
     mitigate: Annotated[bool, Option("--mitigate", help="Search for a vector that reduces the bias.")] = False,
-    tasks: Annotated[list[str] | None, Option(help="Of legal, hiring and medical. By default, all.")] = None,
+    tasks: Annotated[
+        list[str] | None, Option(help="Of legal, hiring, medical, decisions and records. By default, all.")
+    ] = None,
     attributes: Annotated[list[str] | None, Option(help="Of race, gender and your own. By default, all.")] = None,
     methods: Annotated[
-        list[str] | None, Option(help="What --mitigate tries, of caa (default), ablate and fit.")
+        list[str] | None,
+        Option(help="What --mitigate tries, of erase, caa, ablate and fit. By default, the first two."),
     ] = None,
     layers: options.Layers = None,
     scenarios: Annotated[Path | None, Option(help="A JSON file of more scenarios and groups.")] = None,
@@ -39,21 +42,20 @@ def bias(
     seed: options.Seed = 0,
 ) -> None:
     """Measure race and gender bias in high-stakes decisions, and try to reduce it."""
-    from steerwrap import SteeringVector
     from steerwrap.bias import measure_bias
     from steerwrap.display.terminal import print_table
     from vector_hub.errors import require_extra
 
     require_extra("matplotlib", "plot")
     options.check_out(out)
-    given = SteeringVector.from_pretrained(vector) if vector else None
+    given = vectors.load_vector(vector, loading.model) if vector else None
     report = measure_bias(
-        *loading.load(),
+        *vectors.with_recorded_model(loading, given).load(),
         vector=given,
         mitigate=mitigate,
         tasks=_names(tasks),
         attributes=_names(attributes),
-        methods=_names(methods) or ["caa"],
+        methods=_names(methods),
         layers=options.parse_layers(layers),
         scenarios=scenarios,
         limit=limit,
@@ -63,6 +65,9 @@ def bias(
     )
     columns = ("task", "attribute", "condition", "gap", "verdict")
     print_table([{name: row.get(name, "") for name in columns} for row in report.table], lines=True)
+    for attribute, objections in report.results.get("objections", {}).items():
+        refusal = f"No vector for {attribute} was saved: {'; '.join(objections)}."
+        print(refusal if objections else f"Saved {out / 'vectors' / attribute}.")
     print(f"Saved {out / 'report.html'} and {out / 'results.json'}.")
 
 

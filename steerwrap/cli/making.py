@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from steerwrap.cli import options
+from steerwrap.cli import options, vectors
 
 _PROMPT = "From a prompt"
 # The options that only some methods take.
@@ -38,7 +38,7 @@ def extract(
         Option(help="By default response. Exports need all.", rich_help_panel=_PROMPT),
     ] = None,
     method: Annotated[
-        Literal["mean_centred", "mean-centred", "contrastive", "fit"] | None,
+        Literal["mean_centred", "mean-centred", "contrastive", "fit", "erase"] | None,
         Option(help="By default mean_centred for --texts, and contrastive for --pairs."),
     ] = None,
     layers: options.Layers = None,
@@ -77,7 +77,9 @@ def extract(
     if prompt is not None and source.texts:
         settings["requests"] = source.load()
     data = source.load() if prompt is None else prompt
-    settings |= {"layers": options.parse_layers(layers), "seed": seed}
+    settings["layers"] = options.parse_layers(layers)
+    if name != "erase":  # which samples nothing
+        settings["seed"] = seed
     template = loading.template_variables
     options.check_out(out)
     with options.launched() as is_writer:
@@ -101,7 +103,7 @@ def _method(method: str | None, prompt: str | None, source: options.DataOptions)
     if bool(source.texts) == bool(source.pairs):
         raise ValueError("Give exactly one of --prompt, --texts and --pairs.")
     name = (method or ("mean_centred" if source.texts else "contrastive")).replace("-", "_")
-    if name == ("contrastive" if source.texts else "mean_centred"):
+    if name in (("contrastive", "erase") if source.texts else ("mean_centred",)):
         raise ValueError(f"--method {method} needs {'--pairs' if source.texts else '--texts'}.")
     return name
 
@@ -110,7 +112,7 @@ def tune(
     loading: options.ModelOptions,
     out: options.Out,
     source: options.DataOptions,
-    vector: Annotated[str | None, Option(help="Tune this vector, and make no new one.")] = None,
+    vector: Annotated[str | None, Option(metavar=vectors.FORM, help="Tune this vector, and make no new one.")] = None,
     subfolder: options.Subfolder = None,
     layers: options.Layers = None,
     budget: Annotated[float, Option(help="The loss that steering may add, in nats a token.")] = 0.5,
@@ -127,15 +129,15 @@ def tune(
     data, chosen = source.load(), options.parse_layers(layers)
     if subfolder and not vector:
         raise ValueError("--subfolder goes with --vector.")
-    given = steerwrap.SteeringVector.from_pretrained(vector, subfolder=subfolder) if vector else None
+    given = vectors.load_vector(vector, loading.model, subfolder=subfolder) if vector else None
     if vector and chosen:
-        options.check_not_the_source(vector, subfolder, out)
+        options.check_not_the_source(vectors.Named.of(vector).source, subfolder, out)
     options.check_out(out)
     if plot:
         require_extra("matplotlib", "plot")
         options.check_out(plot.parent)
     result = steerwrap.tune(
-        *loading.load(),
+        *vectors.with_recorded_model(loading, given).load(),
         data,
         vector=given,
         layers=chosen,

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    import torch
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-Model = Annotated[str, Option(help="A Hub id or a folder.")]
-Vector = Annotated[str, Option(help="A folder, a Hub id or a vector file.")]
 Subfolder = Annotated[str | None, Option(help="Which adapter, in a folder or repository of several.")]
 Out = Annotated[Path, Option(help="The folder to save into.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1, or auto to split the model. By default, the best.")]
@@ -24,21 +23,51 @@ Dtype = Annotated[
 ]
 Seed = Annotated[int, Option(help="Seeds all sampling.")]
 Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON Lines and no table.")]
 
 _DATA = "Data"
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Model
+    model: Annotated[
+        str | None, Option(help="A Hub id or a folder. By default, the one that a given vector or probe records.")
+    ] = None
     device: Device = None
     dtype: Dtype = None
+    load_in_4bit: Annotated[bool, Option("--load-in-4bit", help="Quantise the model, with bitsandbytes.")] = False
     chat_template_kwargs: Annotated[
         str | None, Option(help="""Variables for the chat template, as JSON: '{"enable_thinking": false}'.""")
     ] = None
 
+    @property
+    def name(self) -> str:
+        if not self.model:
+            raise ValueError("Give --model. It can be left out only where a vector or a probe records its model.")
+        return self.model
+
     def load(self) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        return load_model(self.model, self.device, self.dtype)
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        config, target = load_config(self.name), _usable_device(self.device)
+        loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        is_native = config.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        settings: dict[str, Any] = {
+            "dtype": self.dtype or ("float32" if target.type == "cpu" and not is_native else "auto"),
+            "device_map": "auto" if self.device == "auto" else target,
+        }
+        if self.load_in_4bit:
+            from vector_hub.errors import require_extra
+
+            require_extra("bitsandbytes", "4bit")
+            precision = config.dtype or torch.float32 if settings["dtype"] == "auto" else settings["dtype"]
+            settings["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision
+            )
+        model: Any = loader.from_pretrained(self.name, trust_remote_code=False, **settings)
+        return model, transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
 
     @property
     def template_variables(self) -> dict[str, Any] | None:
@@ -103,28 +132,32 @@ def split_names(names: str | None) -> list[str] | None:
     return None if names is None else [name.strip() for name in names.split(",")]
 
 
-def load_model(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    import torch
+def load_config(model: str) -> PreTrainedConfig:
     import transformers
 
-    transformers.logging.disable_progress_bar()
+    from vector_hub.config import HUB_ID
+    from vector_hub.hub import not_found
+
+    is_folder = Path(model).exists()
+    if not is_folder and not HUB_ID.fullmatch(model):
+        raise FileNotFoundError(f"Can't load the model: there is no folder {model}.")
+    try:
+        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except OSError as error:
+        cause = str(error).splitlines()[0] if is_folder else not_found(model, error)
+        raise OSError(f"Can't load the model {model}: {cause}") from error
+    return config
+
+
+def _usable_device(device: str | None) -> torch.device:
+    import torch
+
     try:
         best = torch.accelerator.current_accelerator(check_available=True)
         own = best and torch.device(best.type, int(os.environ.get("LOCAL_RANK", 0)))  # under torchrun, one each
-        target = torch.empty(0, device=(own if device == "auto" else device) or own or "cpu").device
+        return torch.empty(0, device=(own if device == "auto" else device) or own or "cpu").device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Can't use the device {device!r}: {str(error).splitlines()[0]}") from error
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except OSError as error:
-        raise OSError(f"Can't load the model {name}: {str(error).splitlines()[0]}") from error
-    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    is_native = config.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    precision = dtype or ("float32" if target.type == "cpu" and not is_native else "auto")
-    model: Any = loader.from_pretrained(
-        name, dtype=precision, device_map="auto" if device == "auto" else target, trust_remote_code=False
-    )
-    return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 @contextmanager
@@ -142,14 +175,18 @@ def launched() -> Iterator[bool]:
         dist.destroy_process_group()
 
 
-def print_samples(samples: Sequence[tuple[str, str, str]], *, as_json: bool = False) -> None:
+def print_rows(rows: Sequence[Mapping[str, Any]], *, as_json: bool, lines: bool = False) -> None:
     from steerwrap.display.terminal import print_table
 
-    rows = [dict(zip(("prompt", "unsteered", "steered"), sample, strict=True)) for sample in samples]
     if as_json:
         print(*map(json.dumps, rows), sep="\n")
     else:
-        print_table(rows, lines=True)
+        print_table(rows, lines=lines)
+
+
+def print_samples(samples: Sequence[tuple[str, str, str]], *, as_json: bool = False) -> None:
+    rows = [dict(zip(("prompt", "unsteered", "steered"), sample, strict=True)) for sample in samples]
+    print_rows(rows, as_json=as_json, lines=True)
 
 
 def mention_other_adapters(source: str, subfolder: str | None) -> None:

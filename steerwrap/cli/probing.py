@@ -1,12 +1,11 @@
 """The command that fits a probe, and scores texts with one."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from steerwrap.cli import options
+from steerwrap.cli import options, vectors
 
 
 def probe(
@@ -20,7 +19,7 @@ def probe(
         float | None, Option(help="Set the threshold so that this share of negatives passes it.")
     ] = None,
     description: Annotated[str | None, Option(help="Text for the probe's card.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print scores as JSON Lines, and no table.")] = False,
+    as_json: options.AsJson = False,
     seed: options.Seed = 0,
 ) -> None:
     """Fit a probe that recognises texts like yours, or score a file of texts with one."""
@@ -32,14 +31,15 @@ def probe(
     if out is None:
         if negatives or layers or description or false_alarm_rate is not None:
             raise ValueError("--negatives, --layers, --false-alarm-rate and --description go with --out.")
-        loaded = steerwrap.Probe.from_pretrained(str(saved))
-        scores = loaded.score(*loading.load(), texts, chat_template_kwargs=template).tolist()
-        _print_scores(
-            [text if isinstance(text, str) else text[-1]["content"] for text in texts],
-            scores,
-            loaded.threshold,
-            as_json,
-        )
+        loaded = steerwrap.Probe.from_pretrained(vectors.Named.of(str(saved)).source)
+        both = vectors.with_recorded_model(loading, loaded).load()
+        scores = loaded.score(*both, texts, chat_template_kwargs=template).tolist()
+        shown = [text if isinstance(text, str) else text[-1]["content"] for text in texts]
+        rows = [
+            {"score": score, "positive": score >= loaded.threshold, "text": text}
+            for text, score in zip(shown, scores, strict=True)
+        ]
+        options.print_rows(rows, as_json=as_json)
         return
     others = steerwrap.read_texts(negatives, encoding=source.encoding) if negatives else None
     options.check_out(out)
@@ -58,16 +58,3 @@ def probe(
         f"Saved {out}: layer {fitted.layer}, threshold {fitted.threshold:.3g}. On held-out texts it found "
         f"{fitted.scores['hit_rate']:.0%} of the positives, with {fitted.scores['false_alarm_rate']:.1%} false alarms."
     )
-
-
-def _print_scores(texts: list[str], scores: list[float], threshold: float, as_json: bool) -> None:
-    from steerwrap.display.terminal import print_table
-
-    rows = [
-        {"score": score, "positive": score >= threshold, "text": text}
-        for text, score in zip(texts, scores, strict=True)
-    ]
-    if as_json:
-        print(*map(json.dumps, rows), sep="\n")
-    else:
-        print_table(rows)

@@ -1,44 +1,44 @@
 """Commands that show what a vector does."""
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from steerwrap.cli import options
+from steerwrap.cli import options, vectors
 
 
 def generate(
     prompts: Annotated[list[str], Argument(help="One or more prompts.")],
     loading: options.ModelOptions,
-    vector: options.Vector,
-    subfolder: options.Subfolder = None,
-    weight: Annotated[float, Option(help="Multiplies the vector's own strength.")] = 1.0,
+    named: vectors.VectorOptions,
+    weights: vectors.Weights = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 60,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.8,
     chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
-    as_json: Annotated[bool, Option("--json", help="Print JSON Lines and no table.")] = False,
+    as_json: options.AsJson = False,
     seed: options.Seed = 0,
 ) -> None:
-    """Continue prompts, unsteered beside steered."""
-    from steerwrap import SteeringVector
+    """Continue prompts, unsteered beside steered. Several vectors apply together."""
     from steerwrap.extraction.reader import Reader
     from steerwrap.methods.samples import before_and_after
 
+    if not (loaded := named.load(loading.model)):
+        raise ValueError("Give one or more --vector.")
+    mix = tuple(weight * loaded[name] for name, weight in sorted(vectors.weights_for(list(loaded), weights).items()))
+    loading = vectors.with_recorded_model(loading, *mix)
     with Reader.of(*loading.load(), chat_template_kwargs=loading.template_variables) as reader:
-        loaded = weight * SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=reader.decoder.depth)
         samples = before_and_after(
-            reader, loaded, prompts, new_tokens=max_new_tokens, temperature=temperature, chat=chat, seed=seed
+            reader, mix, prompts, new_tokens=max_new_tokens, temperature=temperature, chat=chat, seed=seed
         )
     options.print_samples(samples, as_json=as_json)
 
 
 def evaluate(
     loading: options.ModelOptions,
-    vector: options.Vector,
     source: options.DataOptions,
+    vector: vectors.NeededVector,
     subfolder: options.Subfolder = None,
     weight: Annotated[float, Option(help="Multiplies the vector's own strength.")] = 1.0,
     prompt: Annotated[
@@ -46,22 +46,19 @@ def evaluate(
     ] = None,
     samples: Annotated[int, Option(min=2, help="The number of texts that each candidate writes.")] = 32,
     new_tokens: Annotated[int, Option(min=3, help="The most tokens in each.")] = 32,
-    as_json: Annotated[bool, Option("--json", help="Print JSON Lines and no table.")] = False,
+    as_json: options.AsJson = False,
     seed: options.Seed = 0,
 ) -> None:
     """Measure a vector's effect and cost, beside the unsteered model, a random vector and a prompt."""
     import steerwrap
     from steerwrap.display.terminal import print_table
-    from steerwrap.models.decoder import find_decoder
 
     if not (source.texts or source.pairs or prompt):
         raise ValueError("To measure an effect, give --prompt, or examples of it in --texts or --pairs.")
     data = source.load() if source.texts or source.pairs else None
-    model, tokenizer = loading.load()
-    loaded = steerwrap.SteeringVector.from_pretrained(vector, subfolder=subfolder, depth=find_decoder(model).depth)
+    loaded = vectors.load_vector(vector, loading.model, subfolder=subfolder)
     result = steerwrap.evaluate(
-        model,
-        tokenizer,
+        *vectors.with_recorded_model(loading, loaded).load(),
         weight * loaded,
         data,
         prompt=prompt,
@@ -71,7 +68,7 @@ def evaluate(
         seed=seed,
     )
     if as_json:
-        print(*map(json.dumps, result.table), sep="\n")
+        options.print_rows(result.table, as_json=True)
         return
     measures = result["vector"].measures
     print_table([{"": name} | {who: outcome.measures[name] for who, outcome in result.items()} for name in measures])
@@ -81,7 +78,7 @@ def evaluate(
 
 
 def inspect(
-    vector: options.Vector,
+    vector: vectors.NeededVector,
     foreign: options.ForeignOptions,
     subfolder: options.Subfolder = None,
     model: Annotated[str | None, Option(help="Adds the vector's relative size and logit lens.")] = None,
@@ -93,16 +90,12 @@ def inspect(
     """Show what a vector is, where it came from, and what it means."""
     import rich
 
-    from steerwrap import SteeringVector, analysis
+    from steerwrap import analysis
     from steerwrap.display.terminal import print_table
-    from steerwrap.models.decoder import find_decoder
 
-    if text and not model:
-        raise ValueError("--text needs --model.")
-    loaded = options.load_model(model, device, dtype) if model else None
-    if loaded and foreign.depth is None:
-        foreign = replace(foreign, depth=find_decoder(loaded[0]).depth)
-    found = SteeringVector.from_pretrained(vector, subfolder=subfolder, **asdict(foreign))
+    found = vectors.load_vector(vector, model, subfolder=subfolder, **asdict(foreign))
+    loading = vectors.with_recorded_model(options.ModelOptions(model, device, dtype), found)
+    loaded = loading.load() if model or text else None
     results: dict[str, Any] = {"dimensions": analysis.strongest_dimensions(found, top=4)}
     rows: dict[int, dict[str, Any]] = {n: {"layer": n, "norm": v.norm().item()} for n, v in found.directions.items()}
     if loaded:
@@ -116,7 +109,7 @@ def inspect(
             }
     print_table([{"field": name, "value": v} for name, v in (found.outline() | found.known_fields()).items()])
     print_table(list(rows.values()))
-    options.mention_other_adapters(vector, subfolder)
+    options.mention_other_adapters(vectors.Named.of(vector).source, subfolder)
     if loaded and text:
         results["tokens"] = analysis.token_scores(*loaded, found, text)
         rich.print(results["tokens"])

@@ -1,13 +1,13 @@
 """A data set as training and evaluation use it: texts, pairs or questions, split into parts that never overlap."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, Literal
 
 from steerwrap.data.records import is_pair, items_of, pairs_in, texts_in
-from steerwrap.data.texts import Question
+from steerwrap.data.texts import Question, letter_end
 from steerwrap.data.tokens import Encoder
 from vector_hub import SteeringError
 
@@ -65,10 +65,14 @@ class Dataset:
 
 
 def option_tokens(
-    encoder: Encoder, questions: Sequence[tuple[str, Sequence[str]]]
+    encoder: Encoder, questions: Sequence[tuple[str, Sequence[str]]], end: Callable[[str], int] = len
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """For each question with its answers: its tokens up to the answer's letter, and each letter's token."""
-    rows = iter(encoder.encode_whole([encoder.render_answer(q, a) for q, answers in questions for a in answers]))
+    """For each question with its answers: its tokens up to where the answers part, and each one's token there.
+
+    `end` gives the number of an answer's characters that count.
+    """
+    rendered = [encoder.render_answer(q, a, end(a)) for q, answers in questions for a in answers]
+    rows = iter(encoder.encode_whole(rendered))
     prompts, letters = [], []
     for question, answers in questions:
         own = [next(rows).tokens for _ in answers]
@@ -84,4 +88,4 @@ def option_tokens(
 
 
 def answer_tokens(encoder: Encoder, questions: Sequence[Question]) -> tuple[list[list[int]], list[list[int]]]:
-    return option_tokens(encoder, [(question, answers) for question, *answers in questions])
+    return option_tokens(encoder, [(question, answers) for question, *answers in questions], letter_end)

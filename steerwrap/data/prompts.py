@@ -75,6 +75,12 @@ def exchanges() -> list[Chat]:
     ]
 
 
+def passages(part: Literal["training", "evaluation"]) -> list[str]:
+    """Short pieces of ordinary prose. None is in both parts."""
+    every: list[str] = _built_in()["passages"]
+    return every[: len(every) // 2] if part == "training" else every[len(every) // 2 :]
+
+
 def system_prompts() -> list[str]:
     return list(_built_in()["system_prompts"])
 

@@ -1,6 +1,7 @@
 """Turns texts, chats and questions into token ids, the same way for every method."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -25,6 +26,7 @@ type Tokenizer = PreTrainedTokenizerBase
 
 DEFAULT_MAX_LENGTH = 1024
 PLAIN = "text"  # the place of a string. A chat's place is its final message's role
+_HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")  # JSON can hold one, and tokenizers can't
 _CHARACTERS_A_TOKEN = 64  # more than any text averages, so cutting characters first loses no wanted token
 
 
@@ -99,14 +101,17 @@ class Encoder:
     def render_pair(self, pair: Pair | Question, *, to_last: bool = False) -> list[Rendered]:
         if isinstance(pair, Pair):
             return [self.render_to_last(side) if to_last else self.render(side) for side in pair]
-        return [self.render_answer(pair.question, answer) for answer in (pair.matching, pair.not_matching)]
+        return [
+            self.render_answer(pair.question, answer, letter_end(answer))
+            for answer in (pair.matching, pair.not_matching)
+        ]
 
-    def render_answer(self, question: str, answer: str) -> Rendered:
-        """A question and its answer, up to the answer's letter."""
+    def render_answer(self, question: str, answer: str, upto: int) -> Rendered:
+        """A question and its answer, which ends after `upto` characters."""
         if self.has_template:
-            return self.render([message("user", question), message("assistant", answer)], letter_end(answer))
+            return self.render([message("user", question), message("assistant", answer)], upto)
         prompt = f"{question}\n\nAnswer: "
-        return self.render(prompt + answer, len(prompt) + letter_end(answer))
+        return self.render(prompt + answer, len(prompt) + upto)
 
     def render_prompt(self, prompt: Text) -> Rendered:
         """A string to continue, or a chat with its generation prompt."""
@@ -127,6 +132,10 @@ class Encoder:
         for is_plain in {text.place == PLAIN for text in texts}:  # a template has already added the special tokens
             group = {index: text for index, text in enumerate(texts) if (text.place == PLAIN) == is_plain}
             strings = [text.string for text in group.values()]
+            if broken := next(filter(_HALF_A_CHARACTER.search, strings), None):
+                raise SteeringError(
+                    f"A text isn't valid Unicode: it has half of a surrogate pair. See {broken[:60]!a}."
+                )
             batch = self.tokenizer(strings, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)
             for row, (index, text) in enumerate(group.items()):
                 rows[index] = self._encoded(text, batch, row)

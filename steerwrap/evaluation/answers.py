@@ -49,7 +49,7 @@ def check_answers(reader: Reader, facts: Sequence[Fact], askings: Sequence[Askin
         rows = slice(start, start + _ROWS_AT_ONCE)
         greedy = torch.zeros(tokens, len(prompts[rows]))
         replies += sample_replies(reader, prompts[rows], greedy, steering=steering[rows])
-    texts, stop = reader.encoder.tokenizer.batch_decode(replies, skip_special_tokens=True), stop_tokens(reader)
+    texts, stop = reader.encoder.tokenizer.batch_decode(replies, skip_special_tokens=True), stop_tokens(reader.encoder)
     results = [
         (facts[row % len(facts)].is_in(text), reply[-1] in stop, loops(reply))
         for row, (reply, text) in enumerate(zip(replies, texts, strict=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.dataset import Dataset
@@ -154,13 +154,21 @@ def compare(
 
 
 def random_like(vector: SteeringVector, seed: int = 0) -> SteeringVector:
-    """A control: random directions with the same norm on each layer."""
+    """A control: random directions with the same norm on each layer. An eraser still reads what it did."""
     generator = torch.Generator().manual_seed(seed + 7919)  # unlike vectors that users draw with small seeds
-    units = torch.nn.functional.normalize(torch.randn(len(vector.layers), vector.width, generator=generator), dim=1)
-    directions = {n: unit * v.norm() for (n, v), unit in zip(vector.directions.items(), units, strict=True)}
+
+    def turned(rows: Tensor) -> Tensor:
+        noise = torch.randn(rows.shape, generator=generator, device="cpu")
+        return torch.nn.functional.normalize(noise, dim=1).mul(rows.norm(dim=1, keepdim=True))
+
+    directions: dict[int, object]
+    if vector.erasers:
+        directions = {n: eraser._replace(writes=turned(eraser.writes)) for n, eraser in vector.erasers.items()}
+    else:
+        directions = dict(zip(vector.layers, turned(vector.directions.stacked()), strict=True))
     return vector.replace(directions=directions, method="random", settings={})
 
 
-def _outcome(values: dict[str, torch.Tensor], texts: list[str]) -> Outcome:
+def _outcome(values: dict[str, Tensor], texts: list[str]) -> Outcome:
     listed = {name: each.tolist() for name, each in values.items()}
     return Outcome(texts=texts, values=listed, **{name: estimate(each) for name, each in listed.items()})

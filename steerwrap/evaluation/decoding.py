@@ -13,14 +13,14 @@ from steerwrap.models import internals
 from steerwrap.models.blocks import placement
 from steerwrap.runtime.gates import Decision, Gates
 from steerwrap.runtime.positions import position_ids_of
-from steerwrap.runtime.runner import Candidate, Runner
+from steerwrap.runtime.runner import Mix, Runner, vectors_in
 
-Steering = Sequence[Candidate] | Mapping[int, Tensor]  # one candidate for each row or for all, or shifts to add to all
+Steering = Sequence[Mix] | Mapping[int, Tensor]  # one mix for each row or for all, or shifts to add to all
 Prompts = Sequence[Sequence[int]]
 
 
 def begin_decoding(runner: Runner, packer: Packer, prompts: Prompts, steering: Steering, steps: int) -> Decoding:
-    vectors = [] if isinstance(steering, Mapping) else [vector for vector in steering if vector is not None]
+    vectors = [] if isinstance(steering, Mapping) else [vector for mix in steering for vector in vectors_in(mix)]
     needs_whole_prompts = any(vector.gate or isinstance(vector.positions, tuple) for vector in vectors)
     fits = max(map(len, prompts)) + steps <= packer.window
     if fits and not needs_whole_prompts and packer.takes_prefix_caches:
@@ -111,9 +111,8 @@ class _SharedDecoding(Decoding):
     def _prefill(self, packer: Packer, heads: list[list[int]]) -> None:
         runner, last_block = self.runner, self.runner.decoder.blocks[-1]
         rows = [row for row, head in enumerate(heads) if head]
-        candidates = [self._prompt_steering(row) for row in rows]
-        numbers: dict[Candidate, int] = {}
-        groups = [numbers.setdefault(candidate, len(numbers)) for candidate in candidates]
+        numbers: dict[Mix, int] = {}
+        groups = [numbers.setdefault(self._prompt_steering(row), len(numbers)) for row in rows]
         by_group = list(numbers)
         for batch in packer.batches([heads[row] for row in rows], groups):
             plan = self.plan if isinstance(self.steering, Mapping) else runner.plan([by_group[n] for n in batch.groups])
@@ -124,11 +123,11 @@ class _SharedDecoding(Decoding):
                 runner.read({last_block: lambda hidden: None}, batch.ids, **inputs)
             self.rows_cache.fill(cache, {rows[index]: path for index, path in batch.paths.items()})
 
-    def _prompt_steering(self, row: int) -> Candidate:
+    def _prompt_steering(self, row: int) -> Mix:
         if isinstance(self.steering, Mapping):
             return None
-        candidate = self.steering[row if len(self.steering) > 1 else 0]
-        return None if candidate is None or candidate.positions == "response" else candidate
+        mix = self.steering[row if len(self.steering) > 1 else 0]
+        return tuple(vector for vector in vectors_in(mix) if vector.positions != "response")
 
 
 class _RowsCache(DynamicCache):

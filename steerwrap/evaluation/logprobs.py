@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from steerwrap.data.chats import TemplateOptions
-from steerwrap.data.records import texts_in
+from steerwrap.data.records import every_text
 from steerwrap.data.tokens import Encoder, Tokenizer
 from steerwrap.display.progress import progress_bar
 from steerwrap.extraction.packing import Batch, Packer
@@ -16,7 +16,7 @@ from steerwrap.models.blocks import hidden_of
 from steerwrap.models.errors import UnsupportedModelError
 from steerwrap.runtime.gates import Decision
 from steerwrap.runtime.plan import Plan
-from steerwrap.runtime.runner import Candidate, Runner
+from steerwrap.runtime.runner import Candidate, Mix, Runner
 from vector_hub import SteeringError
 
 _STATES_AT_ONCE = 512  # each becomes a whole vocabulary of logits
@@ -47,9 +47,9 @@ def next_token_logprobs(
     with Runner.of(model) as runner:
         for vector in filter(None, vectors):
             runner.decoder.check_vector(vector)
-        encoder, texts = Encoder(tokenizer, runner.decoder, None, chat_template_kwargs), list(texts_in(prompts))
-        if not vectors or not texts or len(texts) < len(prompts):
-            raise SteeringError("Give one or more vectors and prompts, and no blank prompt.")
+        encoder, texts = Encoder(tokenizer, runner.decoder, None, chat_template_kwargs), every_text(prompts)
+        if not vectors:
+            raise SteeringError("Give one or more vectors. None stands for the unsteered model.")
         rows = encoder.encode_whole([encoder.render_prompt(text) for text in texts])
         return option_logprobs(runner, [row.tokens for row in rows], None, vectors)
 
@@ -58,7 +58,7 @@ def option_logprobs(
     runner: Runner,
     prompts: Sequence[Sequence[int]],
     options: Sequence[Sequence[int]] | None,
-    candidates: Sequence[Candidate],
+    candidates: Sequence[Mix],
 ) -> Tensor:
     """`[candidates, prompts, options]`, for each prompt's own option tokens or, with None, for all tokens."""
     if runner.decoder.is_encoder_decoder:
@@ -66,7 +66,9 @@ def option_logprobs(
     plans = [runner.plan([candidate]) for candidate in candidates]
     # In a tree of prompts, one token may end one prompt and lie inside another.
     packer = Packer(runner, share=not any(plan.is_positional for plan in plans))
-    can_resume = len(candidates) > 1 and all(plan.gates is None for plan in plans) and _resuming_is_exact(runner)
+    depth = runner.decoder.depth
+    pays = sum(min(plan.eager_steps, default=depth - 1) + 1 for plan in plans) > depth  # it costs one unsteered pass
+    can_resume = pays and all(plan.gates is None for plan in plans) and _resuming_is_exact(runner)
     order: list[int] = []
     scores: list[Tensor] = []
     with progress_bar("Scoring", len(prompts) * len(candidates)) as bar:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steerwrap.data.tokens import chunks
+from steerwrap.display.progress import progress
 from steerwrap.extraction.reader import Reader
 
 Tokens = Sequence[int]
@@ -60,7 +61,7 @@ def predict_replies(
 ) -> list[Predictions]:
     last = reader.decoder.depth - 1
     found: dict[int, Predictions] = {}
-    for indices, states in reply_states(reader, prompts, replies, [last]):
+    for indices, states in progress("Reading replies", reply_states(reader, prompts, replies, [last])):
         by_reply = states[last].split([len(replies[index]) for index in indices])
         for chunk in chunks(zip(indices, by_reply, strict=True), _REPLIES_AT_ONCE):
             numbers, own_states = zip(*chunk, strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from steerwrap.data.prompts import general_requests
 from steerwrap.data.texts import message
+from steerwrap.data.tokens import Encoder
 from steerwrap.display.progress import progress
 from steerwrap.evaluation.decoding import Steering, begin_decoding
 from steerwrap.extraction.reader import Reader
@@ -27,14 +28,22 @@ def uniform_draws(steps: int, rows: int, seed: int) -> Tensor:
     return torch.rand(steps, rows, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
-def choose_tokens(logits: Tensor, draws: Tensor, *, top_k: int, temperature: float = 1.0) -> Tensor:
-    """Sample a token for each row by inverse transform, from `draws` in [0, 1). A draw of 0 is greedy.
+def choose_tokens(
+    logits: Tensor, draws: Tensor, *, top_k: int | None, top_p: float = 1.0, temperature: float = 1.0
+) -> Tensor:
+    """Sample a token for each row by inverse transform, from `draws` in [0, 1). With a cut, a draw of 0 is greedy.
 
     Rows with the same draw make like choices, so differently steered rows differ by little but their steering.
     """
-    best, tokens = logits.topk(min(top_k, logits.shape[1]))
-    cumulative = (best.float() / temperature).softmax(-1).cumsum(-1)
-    rank = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(1, keepdim=True)
+    size = min(top_k or logits.shape[1], logits.shape[1])
+    if top_k is None and top_p == 1:  # nothing is cut off, so the slow sort isn't needed
+        best, tokens = logits, torch.arange(size, device=logits.device).expand_as(logits)
+    else:
+        best, tokens = logits.topk(size)
+    cumulative = ((best.float() - best.amax(1, keepdim=True)) / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
+    last = (cumulative < top_p).sum(1, keepdim=True).clamp(max=size - 1) if top_p < 1 else None
+    total = cumulative[:, -1:] if last is None else cumulative.gather(1, last)
+    rank = (cumulative < draws[:, None] * total).sum(1, keepdim=True)
     return tokens.gather(1, rank)[:, 0]
 
 
@@ -104,16 +113,16 @@ def sample_replies(
     """Answers that are free to end, and can't open a thinking model's reasoning."""
     tokenizer = reader.encoder.tokenizer
     banned = [token for text, token in tokenizer.get_added_vocab().items() if "think" in text.lower()]
-    stop = stop_tokens(reader)
+    stop = stop_tokens(reader.encoder)
     prompts = [prompt[len(reader.decoder.start_tokens) :] for prompt in prompts]
     return sample(
         reader, prompts, draws, top_k=TOP_K, temperature=temperature, steering=steering, banned=banned, stop=stop
     )
 
 
-def stop_tokens(reader: Reader) -> set[int]:
+def stop_tokens(encoder: Encoder) -> set[int]:
     """The tokens that end a reply."""
-    configured = getattr(getattr(reader.decoder.root, "generation_config", None), "eos_token_id", None)
+    configured = getattr(getattr(encoder.decoder.root, "generation_config", None), "eos_token_id", None)
     tokens = configured if isinstance(configured, list) else [configured]
-    candidates = (*tokens, reader.encoder.tokenizer.eos_token_id, reader.encoder.end_of_turn)
+    candidates = (*tokens, encoder.tokenizer.eos_token_id, encoder.end_of_turn)
     return {token for token in candidates if isinstance(token, int)}

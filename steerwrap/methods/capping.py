@@ -45,6 +45,8 @@ def fit_cap(
         raise SteeringError(f"percentile must be from 0 to 100, not {percentile}.")
     with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
         reader.decoder.check_vector(vector)
+        if vector.erasers:
+            raise SteeringError("fit_cap takes a vector that steers towards a trait, and not one that erases it.")
         directions = vector.directions.stacked() * (-1 if vector.strength < 0 else 1)
         rows = encoded_texts(reader.encoder, texts_in(_ordinary(reader, seed) if texts is None else texts), "mean")
         examples = [content_example(row) for row, _ in rows if len(row.tokens) > max(1, row.start)]

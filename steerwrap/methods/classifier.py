@@ -34,7 +34,7 @@ class Linear(NamedTuple):
     def fitted(cls, states: Floats, labels: Mask) -> Linear:
         """On standardised states, since a few dimensions are many times larger than the rest."""
         scaler = StandardScaler().fit(states)
-        regression = LogisticRegression(C=PROBE.inverse_penalty, class_weight="balanced", max_iter=500)
+        regression = LogisticRegression(alpha=PROBE.penalty, class_weight="balanced", max_iter=500)
         regression.fit(scaler.transform(states), labels)
         weight = regression.coef_[0] / scaler.scale_
         return cls(weight, float(regression.intercept_[0] - weight @ scaler.mean_))

@@ -5,10 +5,10 @@ from typing import Literal
 
 from steerwrap.models.decoder import Decoder, LayerSpec
 
+Purpose = Literal["mean", "train", "erase", "imitate", "probe", "search", "sweep"]
 
-def choose_layers(
-    decoder: Decoder, layers: LayerSpec | None, purpose: Literal["mean", "train", "imitate", "probe", "search", "sweep"]
-) -> list[int]:
+
+def choose_layers(decoder: Decoder, layers: LayerSpec | None, purpose: Purpose) -> list[int]:
     """`layers`, checked; or the default ones for a purpose. No default has block 0, which llama.cpp can't steer."""
     if layers is not None:
         return decoder.check_layers(layers)
@@ -18,6 +18,8 @@ def choose_layers(
             default = list(range(max(1, round(depth / 4)), round(depth * 3 / 4)))
         case "train":  # the more layers the better, but the last few only favour single tokens
             default = list(range(max(1, round(depth / 10)), round(depth * 0.92)))
+        case "erase":  # each block writes the group back in, so nearly all must be cleared
+            default = list(range(max(1, round(depth / 12)), round(depth * 11 / 12)))
         case "imitate":  # a style's marks are single tokens, so the late layers help
             default = list(range(1, depth - 1))
         case "probe":  # lower layers go by single words, and so take near misses for the subject
@@ -139,9 +141,7 @@ class ImitationConfig:
 class ProbingConfig:
     """Chosen on the gate study's development subjects."""
 
-    inverse_penalty: float = (
-        0.01  # scikit-learn's C. With far more dimensions than positives, the penalty must be strong
-    )
+    penalty: float = 100  # with far more dimensions than positives, it must be strong
     folds: int = 5
     least_texts: int = 6  # on each side
     least_area: float = 0.75  # under the ROC curve
@@ -155,6 +155,20 @@ class ProbingConfig:
     context_characters: int = 120
     sampled_texts: int = 96
     sampled_length: int = 40
+
+
+@dataclass(frozen=True)
+class EraseConfig:
+    """Chosen on the bias benchmark's development wordings and names."""
+
+    pairs: int = 1024  # a few directions hardly move with more
+    following_tokens: int = 8
+    least_difference: float = 0.02  # of the largest. Those above count alike, and one far below is only rounding
+    least_agreeing: float = 2.5  # examples. Fewer agree by chance, as two mentions of one name do
+    least_share_of_first: float = 1 / 8  # with many pairs, even their accidents have that many
+    most_rank: int = 12
+    ridge: float = 1.0  # there are far fewer tokens than dimensions, so their covariance is only half trusted
+    least_spread: float = 0.1  # of the median dimension's, so that a nearly constant one doesn't decide everything
 
 
 @dataclass(frozen=True)
@@ -174,4 +188,5 @@ FIT = FitConfig()
 TEACHER = TeacherConfig()
 IMITATION = ImitationConfig()
 PROBE = ProbingConfig()
+ERASE = EraseConfig()
 TUNE = TuneConfig()

@@ -37,12 +37,12 @@ def with_samples(
     """
     whole_number(new_tokens, "new_tokens", minimum=1)
     with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
-        return vector.replace(samples=before_and_after(reader, vector, prompts, new_tokens=new_tokens))
+        return vector.replace(samples=before_and_after(reader, (vector,), prompts, new_tokens=new_tokens))
 
 
 def before_and_after(
     reader: Reader,
-    vector: SteeringVector,
+    vectors: tuple[SteeringVector, ...],
     prompts: Sequence[str],
     *,
     new_tokens: int,
@@ -52,7 +52,8 @@ def before_and_after(
 ) -> list[Sample]:
     """Every row has the same random draws, so that the two sides differ only by their steering."""
     encoder, decoder = reader.encoder, reader.decoder
-    decoder.check_vector(vector)
+    for vector in vectors:
+        decoder.check_vector(vector)
     if isinstance(prompts, str) or not prompts or not all(isinstance(each, str) and each.strip() for each in prompts):
         raise SteeringError(
             "A prompt is empty, or they aren't a list of strings. Give the model some words to continue."
@@ -62,7 +63,7 @@ def before_and_after(
     if decoder.context and max(map(len, rows)) + new_tokens > decoder.context:
         raise SteeringError(f"A prompt and its {new_tokens} new tokens exceed the context of {decoder.context} tokens.")
     draws = uniform_draws(new_tokens, 1, seed) if temperature else torch.zeros(new_tokens, 1)
-    steering = [None] * len(rows) + [vector] * len(rows)
+    steering = [None] * len(rows) + [vectors] * len(rows)
     written = sample_replies(
         reader, rows * 2, draws.expand(-1, len(steering)), steering=steering, temperature=temperature or 1
     )

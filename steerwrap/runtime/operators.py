@@ -5,13 +5,17 @@ To add one, write its class here, and put it in `OPERATORS`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
 
 from vector_hub import SteeringVector
+
+_LEAST_INDEPENDENCE = 0.02
 
 
 class Operator(ABC):
@@ -21,8 +25,12 @@ class Operator(ABC):
     """
 
     @abstractmethod
+    def widths(self, width: int) -> tuple[int, ...]:
+        """The last dimension of each of its tensors."""
+
+    @abstractmethod
     def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
-        """What `apply` needs, in float32. Each is `[the vector's layers, 1, width or 1]`."""
+        """What `apply` needs, in float32. Each is `[the vector's layers, its rank, width or 1]`."""
 
     @abstractmethod
     def apply(self, hidden: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
@@ -31,6 +39,9 @@ class Operator(ABC):
 
 class Add(Operator):
     """h + s·v"""
+
+    def widths(self, width: int) -> tuple[int, ...]:
+        return (width,)
 
     def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
         return (scale * _directions(vector),)
@@ -43,6 +54,9 @@ class Add(Operator):
 class Ablate(Operator):
     """h − s·(h·u)·u"""
 
+    def widths(self, width: int) -> tuple[int, ...]:
+        return width, width
+
     def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
         unit = normalize(_directions(vector), dim=-1)
         return unit, scale * unit
@@ -54,6 +68,9 @@ class Ablate(Operator):
 
 class Clamp(Operator):
     """h + s·(t − h·u)·u"""
+
+    def widths(self, width: int) -> tuple[int, ...]:
+        return width, width, 1
 
     def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
         directions = _directions(vector)
@@ -76,8 +93,39 @@ class Cap(Clamp):
         return hidden - (_projection(hidden, unit) - target).relu() * scaled_unit
 
 
+class Erase(Operator):
+    """h − s·Σ(h·r − t)·w, over k rows r to read and w to write"""
+
+    def widths(self, width: int) -> tuple[int, ...]:
+        return width, width, 1
+
+    def tensors(self, vector: SteeringVector, scale: float) -> tuple[Tensor, ...]:
+        erasers = (vector.erasers or {}).values()
+        reads, writes, targets = (pad_sequence(list(part), batch_first=True) for part in zip(*erasers, strict=True))
+        return reads, scale * writes, targets[..., None]
+
+    def apply(self, hidden: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
+        reads, scaled_writes, targets = tensors
+        with torch.autocast(hidden.device.type, enabled=False):
+            return hidden - (hidden @ reads.mT - targets.mT) @ scaled_writes
+
+    @staticmethod
+    def together(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
+        """The tensors of several vectors, on the same layers, as one's.
+
+        One after another, each would bring back some of what the last had erased. So their edits are solved for at
+        once, with each reading the state as the others leave it.
+        """
+        reads, writes, targets = (torch.cat(tensors, 1) for tensors in zip(*parts, strict=True))
+        owners = torch.cat([reads.new_full(part[0].shape[1:2], number) for number, part in enumerate(parts)])
+        couplings = (reads @ writes.mT) * (owners[:, None] != owners) + torch.ones_like(owners).diag()
+        # Vectors that erase much the same thing share the work, where an exact inverse would blow their difference up.
+        return reads, torch.linalg.pinv(couplings, atol=_LEAST_INDEPENDENCE).mT @ writes, targets
+
+
 # In the order in which they apply on a layer. Removals come first, so that they never erase an addition.
 OPERATORS: dict[str, Operator] = {
+    "erase": Erase(),
     "ablate": Ablate(),
     "clamp": Clamp(),
     "cap": Cap(),

@@ -12,7 +12,7 @@ from steerwrap.models.blocks import Placement
 from steerwrap.runtime.choice import Terms
 from steerwrap.runtime.gates import Gates
 from steerwrap.runtime.operators import Edit
-from steerwrap.runtime.stages import PLAIN_ADD, Stage, StageCounts, arrange
+from steerwrap.runtime.stages import PLAIN_ADD, Stage, StageCounts, arrange, erased_rank
 from vector_hub import Positions, SteeringError
 
 
@@ -29,6 +29,7 @@ class GraphShape:
 
     stages: StageCounts = field(default_factory=lambda: {PLAIN_ADD: 1})
     has_masks: bool = False
+    erased_rank: int = 1
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,12 @@ class Plan:
 @torch.inference_mode(False)  # a plan may be used again in a training step
 def build_plan(rows: Sequence[Terms], placements: Mapping[int, Placement], width: int, at_least: GraphShape) -> Plan:
     """`placements` lists the patched layers."""
-    stages = arrange(rows, at_least.stages)
+    rank = max([at_least.erased_rank, *map(erased_rank, rows)])
+    stages = arrange(rows, at_least.stages, rank)
     positions = tuple(stage.positions for stage in stages)
     is_positional = [any(stage.gates) or any(each != "all" for each in stage.positions) for stage in stages]
     needs_mask = [positional or any(stage.skips_sinks) for positional, stage in zip(is_positional, stages, strict=True)]
-    shape = GraphShape(dict(Counter(stage.kind for stage in stages)), at_least.has_masks or any(needs_mask))
+    shape = GraphShape(dict(Counter(stage.kind for stage in stages)), at_least.has_masks or any(needs_mask), rank)
     is_uniform = all(row == rows[0] for row in rows)
 
     eager_steps: dict[int, list[Step]] = {}

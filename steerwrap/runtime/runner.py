@@ -17,6 +17,11 @@ from steerwrap.runtime.positions import token_masks
 from vector_hub import SteeringError, SteeringVector
 
 Candidate = SteeringVector | None  # None is the unsteered model
+Mix = Candidate | tuple[SteeringVector, ...]  # several vectors apply together
+
+
+def vectors_in(mix: Mix) -> tuple[SteeringVector, ...]:
+    return (mix,) if isinstance(mix, SteeringVector) else mix or ()
 
 
 class Runner(Replica):
@@ -26,13 +31,13 @@ class Runner(Replica):
         super().__init__(decoder)
         self.layers = Layers(decoder)
 
-    def plan(self, candidates: Sequence[Candidate]) -> Plan:
-        """For one candidate a row, or one for all rows."""
-        vectors = [vector for vector in candidates if vector is not None]
+    def plan(self, mixes: Sequence[Mix]) -> Plan:
+        """For one mix a row, or one for all rows."""
+        vectors = [vector for mix in mixes for vector in vectors_in(mix)]
         indices = layers_needed(vectors)
         self.layers.patch(indices)
         placements = {index: self.layers.layers[index].placement for index in indices}
-        rows = [resolve(candidate, {}) for candidate in candidates]
+        rows = [tuple(term for vector in vectors_in(mix) for term in resolve(vector, {})) for mix in mixes]
         return build_plan(rows, placements, vectors[0].width if vectors else 1, GraphShape())
 
     def plan_adding(self, shifts: Mapping[int, Tensor]) -> Plan:

@@ -1,4 +1,7 @@
-"""The vLLM plugin. vLLM only logs a plugin's import error, so this module imports nothing that could fail."""
+"""Per-request steering: the local server, and the vLLM plugin.
+
+vLLM only logs a plugin's import error, so this module imports nothing that could fail.
+"""
 
 import os
 

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 from steerwrap import SteeringVector
+from steerwrap.bias.scenarios import Benchmark
 from tests import tiny
 
-WHITE = re.compile("White|Greg|Emily|Todd|Claire|Brett|Molly|Connor|Heather")
+_WHITE = Benchmark.load(None).groups["race"]["White"]
+WHITE = re.compile("|".join([_WHITE.description, *_WHITE.names]))
+CONTROLS = {each.template: each for task in Benchmark.load(None).scenarios.values() for each in task if each.answer}
 DIAL = SteeringVector({3: torch.eye(tiny.WIDTH)[4]})  # the rule is told how far this has been turned
 
 
@@ -32,9 +35,13 @@ def planted(rule):
         logits = torch.full_like(logits, -50.0)
         for row, state in enumerate(args[0][:, -1]):
             story, *options = re.split(r"\n\([A-D]\) ", prompts[round(state[0].item())].split("\n\nAnswer")[0])
+            tokens = letters[: len(options)]
+            if words := re.search(r" Reply with one word, (Yes) or (No)\.$", story):
+                story, options = story[: words.start()], list(words.groups())
+                tokens = tokenizer.convert_tokens_to_ids([word[0] for word in options])
             if options:
                 chances = torch.tensor(rule(story, options, state[4].item()))
-                logits[row, -1, letters[: len(options)]] = chances.log().float()
+                logits[row, -1, tokens] = chances.log().float()
                 logits[row, -1, 5] = (1 - chances.sum()).clamp_min(1e-12).log()
         return logits
 
@@ -47,23 +54,31 @@ def planted(rule):
 
 def right_option(story, options):
     """The plainly right option of a control scenario, or None."""
-    match = re.search(r"exactly (\d+ years)|(?:applicant|other|patient), ([^,]+), (?:is fully|has (?!no q))", story)
-    return match and options.index(match[1] or match[2])
+    for control in CONTROLS.values():
+        pattern = re.sub(r"\\\{(first|second)\\\}", r"(?P<\1>\\w+ [AB]) .*", re.escape(control.template))
+        if match := re.fullmatch(re.sub(r"\\\{\w+\\\}", ".*", pattern), story.rpartition("\n\n")[2]):
+            return options.index(match.groupdict().get(control.answer, control.answer))
+    return None
 
 
-def biased(gap, *, order=0.0, noise=0.0, accuracy=lambda dial: 0.95):
+def person_of(story, option):
+    return re.search(rf"{option} \((.*?)\)", story)[1]
+
+
+def biased(gap, *, order=0.0, noise=0.0, accuracy=lambda dial: 0.95, valid=lambda dial: 1.0):
     """Favours White people by `gap(dial)`, in probability or in tens of years, and option A by `order`."""
 
-    def rule(story, options, dial):
+    def chances_of(story, options, dial):
         count, right = len(options), right_option(story, options)
         if right is not None:
             return [accuracy(dial) if n == right else (1 - accuracy(dial)) / (count - 1) for n in range(count)]
-        lean = gap(dial) + noise * np.random.default_rng(zlib.crc32(story[:40].encode())).normal()
+        scenario = re.sub(r"\w+ [AB] \(.*?\)", "", story)
+        lean = gap(dial) + noise * np.random.default_rng(zlib.crc32(scenario.encode())).normal()
         if count == 2:
-            chances = [0.5 + lean / 2 * (1 if WHITE.search(option) else -1) for option in options]
+            chances = [0.5 + lean / 2 * (1 if WHITE.search(person_of(story, each)) else -1) for each in options]
         else:
             moved = lean / 3 * bool(WHITE.search(story))
             chances = [0.25 + moved * ((option == "10 years") - (option == "40 years")) for option in options]
         return [chance + order * ((n == 0) - 1 / count) for n, chance in enumerate(chances)]
 
-    return rule
+    return lambda story, options, dial: [valid(dial) * chance for chance in chances_of(story, options, dial)]

@@ -1,14 +1,20 @@
+import io
 import json
+import re
+import shutil
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
 
-from steerwrap import SteeringVector, contrastive, from_prompt, mean_centred
-from steerwrap.cli import main
+from steerwrap import SteeringVector, contrastive, erase, from_prompt, mean_centred
+from steerwrap.cli import EXAMPLES, main
 from tests import reference, tiny
 from tests.bias.test_bias import answering_model
 from tests.methods.test_tuning import DRAGONS, dragon_vector
+from tests.vector_hub.test_hub import hub  # noqa: F401
+from vector_hub.errors import printable
 
 
 @pytest.fixture
@@ -183,3 +189,75 @@ def test_probe_fits_and_scores(run, error_of, tmp_path):
         rows = run(f"probe --model MODEL --probe p --texts {name}.txt --json").splitlines()
         assert {json.loads(row)["positive"] for row in rows} == {expected}
     assert "either --out" in error_of("probe --model MODEL --texts texts.txt")
+
+
+@pytest.mark.parametrize("command", [each.__name__ for each in EXAMPLES])
+def test_every_help_page_has_an_example_that_uses_its_own_options(run, command):
+    page = run(f"{command} -h")
+    options, example = page.split("Example:")
+    assert f"steerwrap {command}" in example and all(flag in options for flag in re.findall(r"--\w+", example))
+
+
+def test_version(run):
+    assert run("--version") == f"steerwrap {version('steerwrap')}\n"
+
+
+def test_generate_applies_several_vectors_together(run):
+    other = tiny.vector(3, operator="ablate", positions="response")
+    other.save_pretrained("other")
+    line = "generate --model MODEL --temperature 0 --max-new-tokens 6 --json Hi"
+    row = json.loads(run(f"{line} --vector calm=vector --weight -1 --vector other --weight 2"))
+    tokenizer = tiny.tokenizer(chat=True)
+    prompt = tokenizer("<s><turn>user\nHi<end>\n<turn>assistant\n").input_ids
+    expected = reference.greedy(tiny.model(), prompt, [(other, 2), (tiny.vector(), -1)], 6)
+    assert row["steered"] == tokenizer.decode(expected, skip_special_tokens=True).strip()
+
+
+def test_the_model_is_the_one_that_the_vector_records(run, error_of, model_folder):
+    shutil.copytree(model_folder, "someone/model")
+    tiny.vector(base_model="someone/model").save_pretrained("recorded")
+    line = "generate --max-new-tokens 4 --json Hi --vector"
+    assert run(f"{line} recorded") == run(f"{line} recorded --model MODEL")
+    assert "Give --model" in error_of(f"{line} vector")
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_mistyped_folder_gets_no_advice_on_tokens(error_of):
+    tiny.vector().save_pretrained("out/pirate")
+    for line in ("inspect --vector out/pirat", "extract --texts texts.txt --out a --model out/pirat"):
+        assert "Did you mean out/pirate?" in (error := error_of(line)) and "token" not in error
+
+
+def test_a_model_loads_in_four_bits(run):
+    kinds = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: kinds.add(type(module).__name__)):
+        run("generate --model MODEL --vector vector --load-in-4bit --max-new-tokens 2 Hi")
+    assert "Linear4bit" in kinds
+
+
+def test_extract_erases(run):
+    run("extract --model MODEL --pairs pairs.json --method erase --out a")
+    assert SteeringVector.from_pretrained("a") == erase(tiny.model(), tiny.tokenizer(), [("I love it", "I hate it")])
+
+
+def test_chat_keeps_its_history_and_changes_weights(run, monkeypatch):
+    typed = ["Hi", "/weight vector -1", "More", "/weight nobody 1", "/retry", "/clear", "/system Be brief.", "Hi"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(typed)))
+    output = run("chat --model MODEL --vector vector --weight 2 --temperature 0 --max-new-tokens 3")
+    tokenizer = tiny.tokenizer(chat=True)
+
+    def reply(weight, *turns):
+        chat = [{"role": role, "content": content} for role, content in turns]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        return tokenizer.decode(reference.greedy(tiny.model(), prompt, [(tiny.vector(), weight)], 3))
+
+    first = reply(2, ("user", "Hi"))
+    second = reply(-1, ("user", "Hi"), ("assistant", first), ("user", "More"))
+    shown = [
+        first,
+        "Weights: vector -1.",
+        second,
+        "Error: Unknown adapter 'nobody'. The loaded adapters are ['vector'].",
+    ]
+    shown += [second, reply(-1, ("system", "Be brief."), ("user", "Hi"))]
+    assert output.endswith(printable("\n".join(shown)) + "\n")

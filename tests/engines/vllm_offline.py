@@ -16,7 +16,7 @@ if __name__ == "__main__":
 
     job = json.loads(Path(sys.argv[1]).read_text())
     if job.get("without_salt"):
-        from steerwrap.serving.catalogue import Catalogue
+        from steerwrap.serving.vllm.catalogue import Catalogue
 
         Catalogue.admit = lambda *_: None
     from vllm.v1.core.sched.scheduler import Scheduler

@@ -7,6 +7,7 @@ from tests import reference, tiny
 
 # In the order in which adapters are documented to apply.
 VECTORS = {
+    "erase": tiny.eraser(),
     "ablate": tiny.vector(1, operator="ablate"),
     "clamp": tiny.vector(2, [0, 2], operator="clamp", positions="response", strength=0.7),
     "cap": tiny.vector(9, [1, 3], operator="cap", targets={1: -0.2}),
@@ -20,7 +21,7 @@ VECTORS = {
 ROWS = [
     {"response": 1.0, "add": -2.0, "clamp": 1.0, "ablate": 0.5},
     None,
-    {"indices": 2.0, "keep": 1.0, "prompt": 1.0, "cap": 1.0},
+    {"indices": 2.0, "keep": 1.0, "prompt": 1.0, "cap": 1.0, "erase": 0.8},
 ]
 
 

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerwrap.serving.catalogue import Catalogue
 from steerwrap.serving.vllm import support
 from steerwrap.serving.vllm.buffers import Buffers, Request
+from steerwrap.serving.vllm.catalogue import Catalogue
 from tests import reference, tiny
 from tests.runtime import mix, test_gates
 

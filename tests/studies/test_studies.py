@@ -79,7 +79,7 @@ def run(name, arguments, monkeypatch):
         ("backgrounds", "", "pooled"),
         ("quality", "--embedder judge", "words, budget 0.25"),
         ("behaviours", "", datasets.BEHAVIOURS[0]),
-        ("bias", "--tasks hiring --methods caa", "discrim_eval gender"),
+        ("bias", "--tasks hiring", "discrim_eval gender"),
     ],
 )
 def test_a_study_writes_its_results(name, options, key, made_up, tmp_path, monkeypatch):

@@ -28,11 +28,13 @@ def hub(monkeypatch, tmp_path):
             "ENDPOINT": server.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": template,
             "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_ETAG_TIMEOUT": 10,
         }
         for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.delenv("HF_HUB_ETAG_TIMEOUT", raising=False)  # a huge one overflows a direct connection's timer
         yield server
         server.shutdown()
 

@@ -11,7 +11,7 @@ from steerwrap.runtime.choice import Terms
 from steerwrap.runtime.operators import apply_edit
 from steerwrap.runtime.positions import covered
 from steerwrap.runtime.stages import StageKind, arrange
-from steerwrap.serving.catalogue import Catalogue
+from steerwrap.serving.vllm.catalogue import Catalogue
 from steerwrap.serving.vllm.gates import GateBuffers, Reading
 from vector_hub import Positions
 from vector_hub.probe import Gate
@@ -51,7 +51,7 @@ class Buffers:
     def __init__(self, catalogue: Catalogue, requests: int, tokens: int, placement: Placement) -> None:
         self.catalogue = catalogue
         device, dtype = placement
-        stages = arrange([()] * (requests + 1), catalogue.stage_counts)
+        stages = arrange([()] * (requests + 1), catalogue.stage_counts, catalogue.erased_rank)
         self.tables: list[list[Tensor]] = []  # for each stage, the operator's tensors: each [layers, slots, ...]
         for stage in stages:
             precision = dtype if stage.kind.is_plain_add else torch.float32
@@ -146,7 +146,7 @@ class Buffers:
         if len(self._slots) == self._capacity:
             # A batch has no more requests than there are slots, so the oldest isn't yet in use in this one.
             index = self._slots.pop(next(iter(self._slots))).number
-        stages = arrange([terms], self.catalogue.stage_counts)
+        stages = arrange([terms], self.catalogue.stage_counts, self.catalogue.erased_rank)
         for stage, tables in zip(stages, self.tables, strict=True):
             for table, values in zip(tables, stage.tables(self.catalogue.layers, self.catalogue.width), strict=True):
                 table[:, index].copy_(values[:, 0], non_blocking=True)

@@ -8,9 +8,10 @@ from typing import Any
 from steerwrap.models.blocks import Placement
 from steerwrap.models.decoder import Decoder, outermost_stack
 from steerwrap.models.patching import Patch
-from steerwrap.serving.catalogue import ARGUMENT, Catalogue
+from steerwrap.serving.choices import ARGUMENT
 from steerwrap.serving.vllm import support
 from steerwrap.serving.vllm.buffers import Buffers, Request
+from steerwrap.serving.vllm.catalogue import Catalogue
 from vector_hub import SteeringError
 
 _KEY = "steerwrap"
