@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any, Literal
 
 from steerwrap.data.records import is_pair, items_of, pairs_in, texts_in
-from steerwrap.data.texts import Question, letter_end
+from steerwrap.data.texts import Question, is_reply, letter_end
 from steerwrap.data.tokens import Encoder
 from vector_hub import SteeringError
 
@@ -36,7 +36,7 @@ class Dataset:
     def ends_in_replies(self) -> bool:
         """Whether every text, or every side of a pair, is a chat that ends with the assistant's turn."""
         texts = self.items if self.kind == "texts" else [side for item in self.items for side in item]
-        return all(not isinstance(text, str) and text[-1]["role"] == "assistant" for text in texts)
+        return all(map(is_reply, texts))
 
     def distinct(self) -> Dataset:
         """Without repeats, and with enough items left to learn from."""

@@ -52,7 +52,7 @@ def open_requests() -> list[Chat]:
 
 
 def varied_requests() -> list[Chat]:
-    """To evaluate on: open requests, by turns with general ones. No method trains on them."""
+    """To evaluate on: open requests that no method trains on, by turns with the last of the general ones."""
     pairs = zip(_built_in()["held_out_requests"], reversed(general_requests()), strict=False)
     return [[message("user", text)] for pair in pairs for text in pair]
 

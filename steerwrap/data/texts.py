@@ -45,6 +45,11 @@ def message(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
+def is_reply(text: Text) -> bool:
+    """Whether it's a chat that ends with the assistant's turn."""
+    return not isinstance(text, str) and text[-1]["role"] == "assistant"
+
+
 def as_text(item: object, number: int) -> Text:
     """Item `number` of a data set, checked."""
     if isinstance(item, str | Completion):

@@ -83,6 +83,10 @@ class Encoder:
         after = self.tokenizer(reply.string[reply.end :].strip(), add_special_tokens=False)["input_ids"]
         return after[0] if after and after[0] in self.tokenizer.get_added_vocab().values() else None
 
+    def as_request(self, text: Text) -> Text:
+        """For a chat model, a string is a user's turn."""
+        return [message("user", text)] if isinstance(text, str) and self.has_template else text
+
     def render(self, text: Text, upto: int | None = None) -> Rendered:
         """`upto` ends the content inside the string, or inside the final message."""
         if isinstance(text, Completion) and not self.has_template:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.markers import user_turn
 from steerwrap.data.records import every_text, texts_in
-from steerwrap.data.texts import Completion, Text, message
+from steerwrap.data.texts import Completion, Text, is_reply
 from steerwrap.data.tokens import Encoder, Rendered, Tokenizer
 from steerwrap.extraction.reader import Reader
 from steerwrap.extraction.states import example_states
@@ -99,18 +99,14 @@ def score_texts(
     with Reader.of(model, tokenizer, chat_template_kwargs=chat_template_kwargs) as reader:
         reader.require_decoder_only("A probe")
         reader.decoder.check_probe(probe)
-        placed = [_placed(reader.encoder, text) for text in every_text(texts)]
+        placed = [reader.encoder.as_request(text) for text in every_text(texts)]
         (states,) = _turn_states(reader, placed, probe.turn, [probe.layer])
     return torch.sigmoid(states @ probe.weight + probe.bias)
 
 
-def _placed(encoder: Encoder, text: Text) -> Text:
-    return [message("user", text)] if isinstance(text, str) and encoder.has_template else text
-
-
 def _distinct(encoder: Encoder, data: Iterable[object]) -> list[Text]:
     """In an order that doesn't depend on the one given."""
-    placed = (_placed(encoder, text) for text in texts_in(data))
+    placed = (encoder.as_request(text) for text in texts_in(data))
     return sorted({repr(text): text for text in placed}.values(), key=repr)
 
 
@@ -119,18 +115,14 @@ def _turn_states(reader: Reader, texts: Sequence[Text], turn: Turn, layers: list
     encoder = reader.encoder
     examples = []
     for text, row in zip(texts, encoder.encode_whole([_rendered(encoder, text) for text in texts]), strict=True):
-        examples.append(mean_example(row) if _is_reply(text) else _turn_example(row.tokens, turn))
+        examples.append(mean_example(row) if is_reply(text) else _turn_example(row.tokens, turn))
     return example_states(reader, examples, layers)
-
-
-def _is_reply(text: Text) -> bool:
-    return not isinstance(text, str) and text[-1]["role"] == "assistant"
 
 
 def _rendered(encoder: Encoder, text: Text) -> Rendered:
     if isinstance(text, Completion) and not encoder.has_template:
         return Rendered(text.joined(), begin=len(text.prompt))
-    return encoder.render(text) if _is_reply(text) else encoder.render_prompt(text)
+    return encoder.render(text) if is_reply(text) else encoder.render_prompt(text)
 
 
 def _turn_example(tokens: list[int], turn: Turn) -> Example:

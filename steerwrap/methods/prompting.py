@@ -9,7 +9,7 @@ from torch import nn
 
 from steerwrap.data.chats import TemplateOptions
 from steerwrap.data.records import texts_in
-from steerwrap.data.texts import Text, message
+from steerwrap.data.texts import Text, is_reply
 from steerwrap.data.tokens import Tokenizer
 from steerwrap.evaluation.measures import Score
 from steerwrap.evaluation.solver import rounded, solve_strength
@@ -47,8 +47,8 @@ def from_prompt(
         tokenizer: Its tokenizer.
         prompt: The instruction. For a base model, it's text that stands before each opening.
         opposite: An instruction for the negated vector to follow.
-        requests: The users' messages or chats to train on, or a base model's openings. It uses up to 76 of them.
-            By default, they're built in.
+        requests: The users' messages or chats to train on, or a base model's openings. It uses up to 76 of them,
+            or 38 with `opposite`. By default, they're built in.
         score: Takes a list of replies, and gives each a truth value, or a number that is above 0 for a good one.
             Only the better ones are learnt from.
         positions: "response" steers best. "all" gives a vector that every export takes.
@@ -117,12 +117,8 @@ def _checked(instruction: object, name: str) -> str:
 
 def _requests(reader: Reader, requests: Iterable[object]) -> list[Text]:
     """Prompts that await a reply, in an order that doesn't depend on the one given."""
-    asked: list[Text] = []
-    for text in texts_in(requests):
-        if isinstance(text, str):
-            asked.append([message("user", text)] if reader.encoder.has_template else text)
-        elif len(chat := text[:-1] if text[-1]["role"] == "assistant" else text):
-            asked.append(chat)
+    texts = (text[:-1] if is_reply(text) else text for text in texts_in(requests))
+    asked = [reader.encoder.as_request(text) for text in texts if text]
     if not asked:
         raise SteeringError("requests is empty, or has only blank ones. Leave it out to use the built-in requests.")
     return sorted(asked, key=lambda text: zlib.crc32(repr(text).encode()))

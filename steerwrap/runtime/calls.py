@@ -23,6 +23,7 @@ from steerwrap.runtime.monitor import Watch
 from steerwrap.runtime.monitored import generate_monitored
 from steerwrap.runtime.plan import Plan
 from steerwrap.runtime.positions import token_masks
+from steerwrap.runtime.steady import SteadyStep
 from steerwrap.runtime.training import TrainingWatch
 from vector_hub import SteeringError
 
@@ -65,7 +66,7 @@ class Steerer(Adapters):
             return self.forward(forward, args, kwargs)
         if not self._needs_own_pass(call, args, kwargs):
             return forward(*args, **kwargs)
-        step = self._step if is_dynamo_compiling() else self._step_outside_graph
+        step = self._step if is_dynamo_compiling() else self._kept_step_outside_graph
         current.call = step(call, args, kwargs)
         try:
             return forward(*args, **kwargs)
@@ -103,11 +104,12 @@ class Steerer(Adapters):
         return self.forward(model, args, kwargs)
 
     def generate(self, generate: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        if len(args) > 2:  # a monitor adds to the logits processors, so they must be a keyword
+        if len(args) > 2 and "monitor" in kwargs:  # it adds to the logits processors, so they must be a keyword
             args, kwargs = args[:2], dict(zip(_GENERATE_NAMES[2 : len(args)], args[2:], strict=True)) | kwargs
         inputs = Inputs(self.decoder, dict(zip(_GENERATE_NAMES, args, strict=False)) | kwargs)
         plan = self._plan_call(kwargs.pop("steering", Default.ACTIVE), inputs.rows())
-        call = Call(self, plan, generating=True)
+        columns = inputs.prompt_columns()
+        call = Call(self, plan, generating=True, steady=None if columns is None else SteadyStep(columns))
         if plan.is_positional:
             layout = inputs.generate_layout()
             call = call._replace(prompt_masks=token_masks(plan.positions, *layout))
@@ -158,6 +160,12 @@ class Steerer(Adapters):
                 masks, gate_pass = decision.begin_pass(torch.arange(count, device=masks.device), masks)
         return self._pass(plan, inputs, masks, gate_pass, None)
 
+    def _kept_step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
+        steady = call.steady
+        if steady is None or not steady.covers(self._forward_inputs(args, kwargs)):
+            return self._step(call, args, kwargs)
+        return steady.call or steady.keep(self._step(call, args, kwargs))
+
     def _step(self, call: Call, args: Arguments, kwargs: Keywords) -> Call:
         """One forward pass inside a call."""
         inputs, masks, gate_pass = self._forward_inputs(args, kwargs), call.prompt_masks, None
@@ -196,7 +204,7 @@ class Steerer(Adapters):
             self.training_watch.note_backward(self.decoder.root)
 
     _begin_forward_outside_graph = torch.compiler.disable(_begin_forward)
-    _step_outside_graph = torch.compiler.disable(_step)
+    _kept_step_outside_graph = torch.compiler.disable(_kept_step)
     _end_forward_outside_graph = torch.compiler.disable(_end_forward)
 
 

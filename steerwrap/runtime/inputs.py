@@ -107,6 +107,13 @@ class Inputs:
         position_ids = position_ids_of(torch.nn.functional.pad(mask.long(), (0, 1), value=1))
         return position_ids, position_ids[:, -1:]
 
+    def prompt_columns(self) -> int | None:
+        """The padded length of `generate`'s prompts, where it's plain to see."""
+        tokens, mask = self.tokens(), self.mask()
+        if tokens is None or self.decoder.is_encoder_decoder:
+            return None
+        return max(tokens.shape[1], mask.shape[-1] if isinstance(mask, Tensor) else 0)
+
     def prompt_ids(self, columns: int) -> Tensor:
         """The call's token ids, as the last of this many columns. The others, which only a cache holds, are -1."""
         ids = self.tokens()

@@ -17,6 +17,7 @@ from steerwrap.runtime.gates import Decision, GatePass
 from steerwrap.runtime.monitor import Watch
 from steerwrap.runtime.operators import apply_edit
 from steerwrap.runtime.plan import Plan, Step
+from steerwrap.runtime.steady import SteadyStep
 from vector_hub import SteeringError
 
 CHILD_NAME = "steering"
@@ -34,6 +35,8 @@ class Call(NamedTuple):
     decision: Decision | None = None  # the gates, for a whole `generate`
     gate_pass: GatePass | None = None  # their part in this forward pass
     watch: Watch | None = None  # a monitor's
+    steady: SteadyStep | None = None  # for a whole `generate`
+    row_shifts: dict[int, Tensor] | None = None  # by layer, all that this forward pass must do there
 
 
 class Layers:
@@ -90,10 +93,14 @@ class SteeringLayer(internals.ConversionObserver):
         """Stands in for the block's `forward`."""
         output = block_forward(*args, **kwargs)
         call = current.call
-        # The commonest case, one plain shift for every token, costs a single addition.
-        if not is_dynamo_compiling() and call is not None and call.owner is self.owner:
+        # The commonest cases, one plain shift for every token or for each row, cost a single addition.
+        if not is_dynamo_compiling() and call is not None and call.owner is self.owner and type(output) is Tensor:
             shift = call.plan.shifts.get(self.index)
-            if shift is not None and type(output) is Tensor and output.dtype is shift.dtype:
+            if shift is None and call.row_shifts:
+                shift = call.row_shifts.get(self.index)
+                if shift is not None and shift.shape != output.shape:
+                    shift = None
+            if shift is not None and output.dtype is shift.dtype:
                 try:
                     return torch.add(output, shift)
                 except RuntimeError:  # the block has moved to another device

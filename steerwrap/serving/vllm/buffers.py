@@ -85,6 +85,10 @@ class Buffers:
         shape = hidden.shape
         hidden = hidden.view(-1, 1, shape[-1])  # to the operators, each token is a row
         probes = self._probes_by_layer[index]
+
+        def stream_of(states: Tensor) -> Tensor:
+            return states.float() if residual is None else states.float() + residual.float().view_as(states)
+
         arriving = hidden
         for stage in self._by_layer[index]:
             slots = stage.token_slots[: hidden.shape[0]]
@@ -92,11 +96,11 @@ class Buffers:
             if residual is None or stage.kind.is_plain_add:
                 hidden = apply_edit(edit, hidden)
             else:
-                stream = hidden.float() + residual.float().view_as(hidden)
+                stream = stream_of(hidden)
                 hidden = hidden + (apply_edit(edit, stream) - stream).to(hidden.dtype)
         # After this layer's steering, which a gate that it opens mustn't reach, but from the stream before that.
         if probes and self.gates is not None:
-            stream = arriving.float() if residual is None else arriving.float() + residual.float().view_as(arriving)
+            stream = stream_of(arriving)
             for probe in probes:
                 self.gates.read(probe, stream[:, 0], self.token_slots)
         hidden = hidden.view(shape)
