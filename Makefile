@@ -5,7 +5,7 @@ DATA ?= data
 GPT2 := openai-community/gpt2
 CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
 
-.PHONY: demo test test-slow lint bench architectures test-engines test-install test-gpu
+.PHONY: demo test test-slow lint bench architectures test-engines test-install test-gpu test-browser
 
 demo: .venv/.base
 	$(BIN)/steerwrap extract --model $(CHAT) --prompt "Be extremely excited and enthusiastic." --out out/excited \
@@ -27,6 +27,10 @@ lint: .venv/.dev
 bench: .venv/.dev .peers/.installed
 	PYTHONPATH=.peers $(BIN)/pytest benchmarks/speed --benchmark-quiet --data $(DATA) $(BENCH)
 
+# It needs Chromium or Chrome on the PATH.
+test-browser: .venv/.dev
+	$(BIN)/pytest tests/browser --override-ini addopts=--import-mode=importlib
+
 # Random weights, so nothing downloads. Without a GPU, everything skips.
 test-gpu: .venv/.dev .peers/.installed
 	PYTHONPATH=.peers $(BIN)/pytest tests/gpu
@@ -36,7 +40,7 @@ architectures: .venv/.dev
 	$(BIN)/python -m benchmarks.architectures
 
 # Real engines on loopback. Each is installed apart from the project.
-test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed .engines/vllm/.installed
+test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed .engines/vllm/.installed .engines/lm-eval/.installed
 	PYTHONPATH=.peers $(BIN)/pytest tests/engines --override-ini addopts=--import-mode=importlib $(ENGINES)
 
 test-install: .venv/.dev
@@ -44,6 +48,11 @@ test-install: .venv/.dev
 
 .engines/llama.cpp/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# Apart, since it holds chardet back.
+.engines/lm-eval/.installed: | .venv/.dev
+	$(PIP) --no-deps --upgrade --target .engines/lm-eval lm-eval evaluate sacrebleu portalocker colorama lxml more-itertools
 	touch $@
 
 .engines/vllm/.installed: tests/engines/install_vllm.sh

@@ -80,8 +80,12 @@ def post(server, path="/v1/completions", headers=None, **body):
 
 @contextmanager
 def watched(server, hook):
-    """Calls `hook(rows)` in the engine's thread, before each pass."""
-    with server.engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: hook(args[0]) and None):
+    """Calls `hook(ids)` before each pass."""
+
+    def before(module, args):
+        hook(args[0])
+
+    with server.engine.model.get_input_embeddings().register_forward_pre_hook(before):
         yield
 
 

@@ -1,8 +1,8 @@
 """Puts the API and the playground behind the guard, and runs them."""
 
+import asyncio
 import socket
 from collections.abc import Mapping
-from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -13,7 +13,8 @@ from steerwrap.serving.local.guard import Guard, is_loopback
 from steerwrap.serving.playground.page import mount_playground
 from vector_hub import SteeringError
 
-_SECONDS_TO_STOP = 1  # a browser keeps its connections open for ever
+_SECONDS_TO_SAY_SO = 0.2  # for requests that were cut short to get their error
+_SECONDS_TO_STOP = 5
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -42,6 +43,9 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.engine = engine
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.stop()
-        super().handle_exit(sig, frame)
+        await asyncio.sleep(_SECONDS_TO_SAY_SO)
+        for connection in list(self.server_state.connections):  # a browser would keep its own open for ever
+            connection.transport.close()
+        await super().shutdown(sockets)

@@ -174,6 +174,9 @@ class _Page:
         except (Cancelled, SteeringError) as error:
             yield idle | {self.status: views.status(str(error) or "Cancelled.")}
             return
+        except Exception:
+            yield idle | {self.status: views.status("That failed. The server's log has the cause.")}
+            raise
         with tempfile.TemporaryDirectory() as folder:  # Gradio copies the file before it asks for the next update
             file = Path(folder, f"{_name(number)}.safetensors")
             write_files({file: made.vector.to_bytes()})
