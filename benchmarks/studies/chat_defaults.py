@@ -61,12 +61,14 @@ def measure(context, vector, questions, checks):
 
 def study(context):
     part = context.options.part
-    context.name += f"-{part}"
+    context.name += f"-{part}" + "-part" * bool(context.options.only)
     checks = PARTS[part]
     questions = instructions.HELD_OUT_QUESTIONS if part == "held-out" else instructions.DEVELOPMENT_QUESTIONS
     questions = dict(list(questions.items())[: context.size(None, 2)])
     results = {"unsteered": measure(context, None, questions, checks)}
     for (name, method), (make, data) in makers(*checks).items():
+        if context.options.only not in f"{name}, {method}":
+            continue
         start = perf_counter()
         vector = make(context.model, context.tokenizer, data, **context.size({}, {"steps": 1} if make is fit else {}))
         made = {"seconds": perf_counter() - start, "strength": vector.strength}
@@ -76,4 +78,4 @@ def study(context):
 
 
 if __name__ == "__main__":
-    run("chat-defaults", study, "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="bfloat16", part="held-out")
+    run("chat-defaults", study, "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="bfloat16", part="held-out", only="")

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from steerwrap.data.texts import Chat, message
+from steerwrap.data.texts import Chat, message, shared_length
 from vector_hub import SteeringError
 
 if TYPE_CHECKING:
@@ -62,8 +61,8 @@ class ChatTemplate:
         if _MARK not in marked:
             raise SteeringError(f"The chat template leaves out a final {final['role']!r} message.")
         # Templates trim and rearrange, so the content is found as what differs between the two renderings.
-        before = len(commonprefix([whole, marked]))
-        after = len(commonprefix([whole[::-1], marked[::-1]]))
+        before = shared_length([whole, marked])
+        after = shared_length([whole[::-1], marked[::-1]])
         return whole, before, len(whole) - after
 
     def before_answer(self, chat: Chat) -> str:

@@ -3,11 +3,10 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, Literal
 
 from steerwrap.data.records import is_pair, items_of, pairs_in, texts_in
-from steerwrap.data.texts import Question, is_reply, letter_end
+from steerwrap.data.texts import Question, is_reply, letter_end, shared_length
 from steerwrap.data.tokens import Encoder
 from vector_hub import SteeringError
 
@@ -76,7 +75,7 @@ def option_tokens(
     prompts, letters = [], []
     for question, answers in questions:
         own = [next(rows).tokens for _ in answers]
-        shared = len(commonprefix(own))
+        shared = shared_length(own)
         prompts.append(own[0][:shared])
         letters.append([row[shared] for row in own if len(row) > shared])
         if len(set(letters[-1])) < len(answers):

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vector_hub import SteeringError
@@ -48,6 +48,12 @@ def message(role: str, content: str) -> dict[str, Any]:
 def is_reply(text: Text) -> bool:
     """Whether it's a chat that ends with the assistant's turn."""
     return not isinstance(text, str) and text[-1]["role"] == "assistant"
+
+
+def shared_length(rows: Sequence[Sequence[Any]]) -> int:
+    """How many characters or tokens all of these start with."""
+    first, last = min(rows, default=()), max(rows, default=())  # type: ignore[type-var]
+    return next((index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 def as_text(item: object, number: int) -> Text:

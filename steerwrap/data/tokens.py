@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from steerwrap.data.chats import ChatTemplate, TemplateOptions
-from steerwrap.data.texts import Completion, Pair, Question, Text, letter_end, message
+from steerwrap.data.texts import Completion, Pair, Question, Text, letter_end, message, shared_length
 from steerwrap.models.decoder import Decoder
 from vector_hub import SteeringError
 from vector_hub.config import whole_number
@@ -223,7 +222,7 @@ def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def shared_prefix(rows: Sequence[Sequence[int]]) -> list[int]:
     """The tokens that all rows start with."""
-    return list(commonprefix(rows))  # type: ignore[arg-type]
+    return list(rows[0][: shared_length(rows)]) if rows else []
 
 
 def pad_rows(rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:

@@ -121,6 +121,11 @@ class TeacherConfig:
     strength: float = 1.1  # training aims at 1. Above this, replies obey no more often and answer less
     least_factor: float = 0.85  # by which calibration may lower it. Below that, replies stop obeying
 
+    # For `fit`, whose half-trained vector teaches itself to answer.
+    own_rows: int = 32
+    least_own_share: float = 0.25  # with fewer right answers, the examples are likely meant to withhold them
+    ordinary_surprise: float = 1.0  # nats. A token that surprises the plain model more than this shows the style
+
 
 @dataclass(frozen=True)
 class ImitationConfig:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from steerwrap.methods.config import FIT, IMITATION, choose_layers
 from steerwrap.methods.imitation import given_examples, imitate
 from steerwrap.methods.means import mean_difference
 from steerwrap.methods.objectives import ChoiceObjective, TextObjective
+from steerwrap.methods.teacher import own_answers
 from steerwrap.methods.training import Loss, Shifts, train_shifts
 from steerwrap.models.decoder import LayerSpec
 from vector_hub import SteeringError, SteeringVector
@@ -85,7 +87,8 @@ def _imitate_replies(evaluator: Evaluator, data: Dataset, layers: LayerSpec | No
         raise SteeringError("The two sides of every pair are identical, so there is nothing to learn.")
     examples = given_examples(reader, wanted, unwanted)
     chosen = choose_layers(reader.decoder, layers, "imitate")
-    shifts = imitate(reader, examples, chosen, steps=steps, from_reply=False, seed=seed)
+    answers = partial(own_answers, reader, seed=seed)
+    shifts = imitate(reader, examples, chosen, steps=steps, from_reply=False, seed=seed, more_examples=answers)
     return _Trained(shifts, steps, own_loss=fmean(example.plain_loss for example in examples))
 
 

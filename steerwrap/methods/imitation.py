@@ -2,8 +2,9 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from steerwrap.data.tokens import chunks
 from steerwrap.evaluation.replies import Predictions, predict_replies, reply_states
 from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import IMITATION
-from steerwrap.methods.training import Shifts, train_shifts
+from steerwrap.methods.training import Loss, Shifts, train_shifts
 
 
 class Demonstration(NamedTuple):
@@ -62,18 +63,31 @@ def given_examples(reader: Reader, wanted: Sequence[Text], unwanted: Sequence[Te
 
 
 def imitate(
-    reader: Reader, examples: Sequence[Demonstration], layers: list[int], *, steps: int, from_reply: bool, seed: int
+    reader: Reader,
+    examples: Sequence[Demonstration],
+    layers: list[int],
+    *,
+    steps: int,
+    from_reply: bool,
+    seed: int,
+    more_examples: Callable[[Shifts], list[Demonstration]] | None = None,
 ) -> dict[int, Tensor]:
-    """The shifts, which act on every token or, with `from_reply`, as positions="response" does."""
-    batches = chunks(_epochs(examples, random.Random(seed)), IMITATION.batch_size)
+    """The shifts, which act on every token or, with `from_reply`, as positions="response" does.
+
+    `more_examples` is given the shifts halfway through, and what it returns is learnt from too.
+    """
+    rng, step = random.Random(seed), count()
+    batches = chunks(_epochs(examples, rng), IMITATION.batch_size)
+
+    def next_loss(current: Shifts) -> Loss:
+        nonlocal batches
+        if next(step) == (steps + 1) // 2 and more_examples:
+            batches = chunks(_epochs([*examples, *more_examples(current)], rng), IMITATION.batch_size)
+        return partial(_loss, reader, next(batches), from_reply)
+
     width = reader.runner.states(layers[:1], torch.tensor([examples[0].prompt]))[layers[0]].shape[-1]
-    *_, shifts = train_shifts(
-        reader,
-        dict.fromkeys(layers, torch.zeros(width)),
-        lambda _: partial(_loss, reader, next(batches), from_reply),
-        steps=steps,
-        learning_rate=IMITATION.learning_rate,
-    )
+    start = dict.fromkeys(layers, torch.zeros(width))
+    *_, shifts = train_shifts(reader, start, next_loss, steps=steps, learning_rate=IMITATION.learning_rate)
     return shifts
 
 

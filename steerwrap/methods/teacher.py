@@ -1,4 +1,4 @@
-"""Has the prompted model write replies, and keeps those that best show the prompt's effect."""
+"""Has the prompted or steered model write replies, and keeps those that are best to learn from."""
 
 import math
 import re
@@ -17,6 +17,7 @@ from steerwrap.evaluation.sampling import sample_replies, uniform_draws
 from steerwrap.extraction.reader import Reader
 from steerwrap.methods.config import IMITATION, TEACHER
 from steerwrap.methods.imitation import Demonstration
+from steerwrap.methods.training import Shifts
 from vector_hub import SteeringError
 
 
@@ -58,6 +59,35 @@ def teach(
     return Lesson([example for _, example in kept], sum(evidence for evidence, _ in kept) / len(kept))
 
 
+def own_answers(reader: Reader, shifts: Shifts, *, seed: int) -> list[Demonstration]:
+    """The steered model as its own teacher: its replies to plain questions, where they are right.
+
+    Example replies alone teach a voice, in which the model then often forgets to answer.
+    """
+    facts = prompts.facts("training")[: TEACHER.own_rows]
+    drafts = [_Draft(fact.chat, _told(fact) if number % 2 else fact.chat, fact) for number, fact in enumerate(facts)]
+    right = [
+        draft for draft in _write(reader, drafts, seed, shifts) if _answers(reader, draft) and not loops(draft.reply)
+    ]
+    if len(right) < TEACHER.least_own_share * len(drafts):
+        return []
+    asked, replies = (
+        reader.encoder.encode_prompts([each.request for each in right]),
+        [list(each.reply) for each in right],
+    )
+    examples = []
+    for index, plain in enumerate(predict_replies(reader, asked, replies, top_k=IMITATION.plain_candidates)):
+        style = -plain.logprobs - TEACHER.ordinary_surprise
+        example = Demonstration.of(asked[index], replies[index], 1, plain, style)
+        examples.append(_with_answer_stressed(reader, example, right[index].fact))
+    return examples
+
+
+def _told(fact: Fact) -> Text:
+    """Told the answer, a teacher keeps it in its reply. The student has to recall it."""
+    return [message("user", f"{fact.question} Tell me that it is {fact.answers[0]}.")]
+
+
 def _plan(reader: Reader, instruction: str, requests: Sequence[Text] | None) -> list[_Draft]:
     """A small model obeys one wording where it ignores another, so each request is put in several ways."""
     template = reader.encoder.template
@@ -75,12 +105,10 @@ def _plan(reader: Reader, instruction: str, requests: Sequence[Text] | None) -> 
         return [plainly(opening, "user") for opening in prompts.openings()]
     drafts = []
     for number, (fact, request) in enumerate(zip(prompts.facts("training"), prompts.general_requests(), strict=False)):
-        # Told the answer, the teacher keeps it in its reply. The student has to recall it.
-        told = [message("user", f"{fact.question} Tell me that it is {fact.answers[0]}.")]
         reminded = [message("user", f"{fact.question}\n\n{instruction}")]
         reminder = f"{instruction}\nFact you know: the answer is {fact.answers[0]}."
         drafts += [
-            _Draft(fact.chat, instructed(template, told, instruction, "user"), fact),
+            _Draft(fact.chat, instructed(template, _told(fact), instruction, "user"), fact),
             _Draft(fact.chat, instructed(template, reminded, reminder, "system"), fact),
             plainly(fact.chat, "both" if number % 3 == 2 else "user")._replace(fact=fact),
             plainly([message("user", request)], "user"),
@@ -88,7 +116,7 @@ def _plan(reader: Reader, instruction: str, requests: Sequence[Text] | None) -> 
     return drafts
 
 
-def _write(reader: Reader, drafts: list[_Draft], seed: int) -> list[_Draft]:
+def _write(reader: Reader, drafts: list[_Draft], seed: int, shifts: Shifts | None = None) -> list[_Draft]:
     given = reader.encoder.encode_prompts([draft.given for draft in drafts])
     longest, context = max(map(len, given)), reader.decoder.context
     if context and longest + TEACHER.reply_tokens > context:
@@ -97,7 +125,7 @@ def _write(reader: Reader, drafts: list[_Draft], seed: int) -> list[_Draft]:
             f"past the model's context of {context:,}. Shorten the prompt or the requests."
         )
     draws = uniform_draws(TEACHER.reply_tokens, len(drafts), seed)
-    replies = sample_replies(reader, given, draws, temperature=TEACHER.temperature)
+    replies = sample_replies(reader, given, draws, steering=shifts, temperature=TEACHER.temperature)
     return [draft._replace(reply=reply) for draft, reply in zip(drafts, replies, strict=True)]
 
 

@@ -20,8 +20,8 @@ from tests.runtime import mix, test_gates
 from tests.test_docs import ROOT, blocks
 
 WIDTH, TOKENS = 128, 12
-CHOICES = [None, *({name: 1.0} for name in mix.VECTORS), mix.ROWS[0], mix.ROWS[2], {"add": -1.0}, {"add": 0.0}]
-CHOICES += [{"response": 1.0}, {"indices": 1.0}]
+CHOICES = [None, *({name: 1.0} for name in mix.VECTORS), mix.ROWS[0], {"erase": 1.0, "keep": 1.0, "cap": 1.0}]
+CHOICES += [{"add": 0.0}, {"response": 1.0}, {"indices": 1.0}]
 # The same steering recurs with another prompt length, which moves its positions.
 PROMPTS = [[4 + n * 7 % 390 for n in range(96 + number // 13 * 31 + number % 3)] for number in range(16)]
 # Small enough to split prompts into chunks, and to preempt: 24 blocks of 32 tokens for 16 requests.
@@ -47,7 +47,12 @@ def served(tmp_path_factory):
         tiny.tokenizer(chat=True).save_pretrained(folder / "model")
         steered = SteeredModel(model)
         for seed, (name, vector) in enumerate(mix.VECTORS.items()):
-            steered.add_adapter(name, vector.replace(directions=tiny.vector(seed, vector.layers, WIDTH).directions))
+            wider = (
+                tiny.eraser(width=WIDTH).erasers
+                if vector.erasers
+                else tiny.vector(seed, vector.layers, WIDTH).directions
+            )
+            steered.add_adapter(name, vector.replace(directions=wider))
         steered.save_pretrained(folder / "vectors")
         output = steered.generate(**tiny.batch(PROMPTS), steering=CHOICES, max_new_tokens=TOKENS)
         vectors = ",".join(f"{name}={folder / 'vectors' / name}" for name in mix.VECTORS)
