@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+# For the folders that a plain pytest leaves out.
+APART := --override-ini addopts=--import-mode=importlib
 DATA ?= data
 GPT2 := openai-community/gpt2
 CHAT := HuggingFaceTB/SmolLM2-360M-Instruct
@@ -15,9 +17,11 @@ demo: .venv/.base
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/accelerator $(APART) --numprocesses 2 -m 'not slow'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+	$(BIN)/pytest tests/accelerator $(APART) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,7 +33,7 @@ bench: .venv/.dev .peers/.installed
 
 # It needs Chromium or Chrome on the PATH.
 test-browser: .venv/.dev
-	$(BIN)/pytest tests/browser --override-ini addopts=--import-mode=importlib
+	$(BIN)/pytest tests/browser $(APART)
 
 # Random weights, so nothing downloads. Without a GPU, everything skips.
 test-gpu: .venv/.dev .peers/.installed
@@ -41,10 +45,10 @@ architectures: .venv/.dev
 
 # Real engines on loopback. Each is installed apart from the project.
 test-engines: .venv/.dev .peers/.installed .engines/llama.cpp/.installed .engines/vllm/.installed .engines/lm-eval/.installed
-	PYTHONPATH=.peers $(BIN)/pytest tests/engines --override-ini addopts=--import-mode=importlib $(ENGINES)
+	PYTHONPATH=.peers $(BIN)/pytest tests/engines $(APART) $(ENGINES)
 
 test-install: .venv/.dev
-	$(BIN)/pytest tests/install --override-ini addopts=--import-mode=importlib
+	$(BIN)/pytest tests/install $(APART)
 
 .engines/llama.cpp/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'

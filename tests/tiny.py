@@ -55,7 +55,7 @@ def _config(kind):
 @cache
 def _built(kind):
     loaders = {"t5": transformers.AutoModelForSeq2SeqLM, "llava": transformers.AutoModelForImageTextToText}
-    with torch.random.fork_rng(), torch.inference_mode(False):
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.manual_seed(0)
         return loaders.get(kind, transformers.AutoModelForCausalLM).from_config(_config(kind)).eval()
 

@@ -59,7 +59,7 @@ class Directions(Mapping[int, Tensor]):
 
 def _row(values: Any, layer: int) -> Tensor:
     try:
-        row = torch.as_tensor(values).detach().cpu()
+        row = torch.as_tensor(values, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise SteeringError(f"The direction at layer {layer} isn't an array of numbers: {error}") from error
     if row.ndim != 1 or not len(row) or row.is_complex():

@@ -39,7 +39,8 @@ class Decoding:
         if runner.decoder.is_encoder_decoder:
             self.source = pad_rows(prompts, left=False)
             prompts = [runner.decoder.start_tokens] * len(prompts)
-        self.ids, self.mask = (part.to(runner.device) for part in pad_rows(prompts, left=True))
+        ids, mask = pad_rows(prompts, left=True)
+        self.ids, self.mask = runner.placed(ids), mask.to(runner.device)
         self.prompt_lengths = self.mask.sum(1, keepdim=True)
         self.cache: object = None
         self.plan = runner.plan_adding(steering) if isinstance(steering, Mapping) else runner.plan(steering)

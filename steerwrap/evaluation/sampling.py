@@ -67,7 +67,9 @@ def sample(
     has_ended = torch.zeros(len(prompts), dtype=torch.bool, device=runner.device)
     for step in progress("Sampling", range(len(draws))):
         logits = batch.next_logits()
-        logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
+        if step == 0:
+            banned_tokens = stop_tokens.new_tensor([token for token in banned if token < logits.shape[1]])
+        logits.index_fill_(1, banned_tokens, -torch.inf)
         tokens = choose_tokens(logits, draws[step, batch.rows], top_k=top_k, temperature=temperature)
         written[batch.rows, step] = tokens.masked_fill(has_ended, -1)
         has_ended = has_ended | torch.isin(tokens, stop_tokens)

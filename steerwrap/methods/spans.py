@@ -27,7 +27,7 @@ class Spans:
     def __init__(self, runner: Runner, spans: Sequence[Span]) -> None:
         self.runner = runner
         ids, mask = pad_rows([span.tokens for span in spans], left=True)
-        self._ids, self._mask = ids.to(runner.device), mask.to(runner.device)
+        self._ids, self._mask = runner.placed(ids), mask.to(runner.device)
         self._lengths = torch.tensor([len(span.tokens) - span.start for span in spans], device=runner.device)
         self._count = count = max(1, int(self._lengths.max()))
         scored = torch.arange(count, 0, -1, device=runner.device) <= self._lengths[:, None]  # [spans, count]

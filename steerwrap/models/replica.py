@@ -6,7 +6,7 @@ go on serving or training it.
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Self
@@ -45,6 +45,8 @@ class Replica:
         embeddings = decoder.pretrained.get_input_embeddings() if has_embeddings else decoder.root
         self.device = placement(embeddings).device
         self._vocabulary_size = getattr(embeddings, "num_embeddings", torch.inf)
+        is_split = placement(decoder.blocks[-1]).device != self.device
+        self._index_device = "cpu" if is_split else self.device  # the CPU's indices suit any device, but make it wait
         self._outputs: dict[nn.Module, object] = {}
 
     @classmethod
@@ -54,13 +56,19 @@ class Replica:
         original = find_decoder(model, blocks)
         copies = _copy_modules(original.root)
         try:
-            with unsteered(), torch.inference_mode(False), torch.no_grad():
+            with unsteered(), torch.inference_mode(False), torch.no_grad(), _host_by_default():
                 speed_up_linear_layers(copies[original.root])
                 yield cls(Decoder(copies[original.root], tuple(copies[block] for block in original.blocks)))
         finally:
             for copy in copies.values():
                 vars(copy).clear()  # reference cycles would keep the weights until the garbage collector ran
             copies.clear()
+
+    def placed(self, ids: Tensor) -> Tensor:
+        """Token ids on the model's device. They are checked only on their way there, so that the host never waits."""
+        if ids.is_cpu and int(ids.max()) >= self._vocabulary_size:
+            raise SteeringError(f"Token {int(ids.max())} is outside the model's vocabulary. Is this its tokenizer?")
+        return ids.to(self.device)
 
     def forward(
         self, ids: Tensor, *, source: tuple[Tensor, Tensor] | None = None, cache: object = None, **optional: Any
@@ -69,9 +77,7 @@ class Replica:
 
         An encoder-decoder's encoder reads `source`, which is ids and their mask, or else the same text as its decoder.
         """
-        if int(ids.max()) >= self._vocabulary_size:
-            raise SteeringError(f"Token {int(ids.max())} is outside the model's vocabulary. Is this its tokenizer?")
-        ids = ids.to(self.device)
+        ids = self.placed(ids)
         arguments: dict[str, Any] = {"use_cache": False}
         for name, value in optional.items():
             arguments[name] = value.to(self.device) if isinstance(value, Tensor) else value
@@ -79,7 +85,7 @@ class Replica:
             arguments[self.cache_keyword] = cache
         if kept := arguments.get("logits_to_keep"):
             # Indices copy the states. A strided slice makes a frozen head multiply row by row, ten times slower.
-            arguments["logits_to_keep"] = torch.arange(-min(kept, ids.shape[1]), 0, device="cpu")
+            arguments["logits_to_keep"] = torch.arange(-min(kept, ids.shape[1]), 0, device=self._index_device)
         if self.decoder.is_encoder_decoder:
             mask = arguments.get("attention_mask")
             arguments |= {"decoder_input_ids": ids, "decoder_attention_mask": mask, "position_ids": None}
@@ -159,6 +165,11 @@ class Replica:
             for block in self.decoder.blocks:
                 patches.callback(Patch.apply(block, "forward", partial(replay, block)).undo)
             yield
+
+
+def _host_by_default() -> AbstractContextManager[object]:
+    """The library's own bookkeeping is on the CPU. This slows every operation, so it's used only if needed."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 @contextmanager

@@ -64,7 +64,7 @@ def test_reasoning_inside_a_reply_is_not_read():
 
 
 @every_shape
-@pytest.mark.parametrize("call", [mean_centred, fit, tune])
+@pytest.mark.parametrize("call", [mean_centred, fit, pytest.param(tune, marks=pytest.mark.slow)])
 def test_the_librarys_own_samples_are_answers(shape, call):
     model, tokenizer, seen = tiny.model("bloom"), templates.tokenizer(shape), []  # Bloom's prompts aren't packed
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.extend(args[0].tolist()))

@@ -53,6 +53,7 @@ def assert_same(folder, alone):
     assert (shared.directions[2] - alone.directions[2]).norm() <= 1e-5 * alone.directions[2].norm()
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_rows_and_get_the_same_vector(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     launch(tmp_path, "script.py")

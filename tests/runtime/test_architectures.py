@@ -40,7 +40,10 @@ def test_cached_equals_uncached(kind, cache):
     mix.assert_generates_as_reference(kind, output, rows)
 
 
-@every_kind
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind in ("mixtral", "t5") else pytest.param(kind, marks=pytest.mark.slow) for kind in tiny.ARCHITECTURES],
+)
 def test_compiled_equals_eager(kind):
     torch.compiler.reset()
     steered = mix.wrap(tiny.model(kind))

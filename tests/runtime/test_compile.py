@@ -37,6 +37,7 @@ def compiled(kind, how, **options):
 
 
 @pytest.mark.parametrize("how", ["module before", "forward before", "forward after", "in place", "wrapper"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_choice(kind, how, backend):
     steered, eager = compiled(kind, how, backend=backend, fullgraph=True), mix.wrap(tiny.model(kind))
     for choice in CHOICES:
