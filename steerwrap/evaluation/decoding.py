@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from steerwrap.data.tokens import pad_rows, padding_inputs
+from steerwrap.display.progress import progress
 from steerwrap.extraction.packing import Packer
 from steerwrap.models import internals
 from steerwrap.models.blocks import placement
@@ -115,7 +116,7 @@ class _SharedDecoding(Decoding):
         numbers: dict[Mix, int] = {}
         groups = [numbers.setdefault(self._prompt_steering(row), len(numbers)) for row in rows]
         by_group = list(numbers)
-        for batch in packer.batches([heads[row] for row in rows], groups):
+        for batch in progress("Reading prompts", list(packer.batches([heads[row] for row in rows], groups))):
             plan = self.plan if isinstance(self.steering, Mapping) else runner.plan([by_group[n] for n in batch.groups])
             cache = DynamicCache()
             beyond_every_token = batch.position_ids.amax(1, keepdim=True) + 2
