@@ -43,6 +43,7 @@ class Kind(NamedTuple):
     tag: str
     summary: str
     usage: str
+    library: str = LIBRARY
 
 
 VECTOR = Kind(
@@ -58,6 +59,15 @@ PROBE = Kind(
     "from steerwrap import Probe\nprobe = Probe.from_pretrained({source})",
 )
 
+LORA = Kind(
+    "Steering vector as a LoRA",
+    "lora",
+    "An activation-steering vector in the form of a PEFT LoRA, whose weights are zero and whose bias is the vector. "
+    "It runs in PEFT. vLLM refuses a LoRA with a bias: there, serve the vector itself with steerwrap's vLLM plugin.",
+    "from peft import PeftModel\nmodel = PeftModel.from_pretrained(model, {source})",
+    library="peft",
+)
+
 
 def render(
     kind: Kind, config: Provenance, more_fields: Mapping[str, object], *, repo_id: str | None, subfolder: str
@@ -66,7 +76,7 @@ def render(
 
     relation = {"base_model_relation": "adapter"} if config.base_model else {}
     tags = [kind.tag, "activation-steering"]
-    metadata = ModelCardData(base_model=config.base_model, library_name=LIBRARY, tags=tags, **relation)  # type: ignore[arg-type]
+    metadata = ModelCardData(base_model=config.base_model, library_name=kind.library, tags=tags, **relation)  # type: ignore[arg-type]
     known = {**more_fields, **config.known_fields()}
     description, samples = known.pop("description", None), known.pop("samples", ())
     source = _literal(repo_id or "path/to/this/folder")

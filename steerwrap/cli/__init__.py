@@ -80,8 +80,8 @@ def steerwrap(
 
 
 class _FlagFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return as_flags(super().format(record))
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return as_flags(record.message) if record.name.startswith("steerwrap") else record.message
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ from torch import nn
 from steerwrap.export.bias_site import as_one_shift, find_projections, refusal, skeleton
 from steerwrap.models.decoder import find_decoder
 from steerwrap.models.replica import Replica
-from vector_hub import SteeringError, SteeringVector, VectorFileError
+from vector_hub import SteeringError, SteeringVector, VectorFileError, card, hub
 from vector_hub.errors import reading
 from vector_hub.hub import Source
-from vector_hub.storage import read_metadata, write_files
+from vector_hub.storage import VECTOR_FILE, read_metadata
 
 _WEIGHTS = "adapter_model.safetensors"
 _METADATA = {"format": "pt", "exported_by": "steerwrap"}  # PEFT drops the second when it saves a trained copy
@@ -51,12 +51,14 @@ def write_lora(model: nn.Module, vectors: Sequence[SteeringVector], folder: Sour
     for layer, name in projections.items():
         tensors[f"base_model.model.{name}.lora_B.bias"] += vector.directions[layer]
     settings = stock.active_peft_config.to_dict() | {"base_model_name_or_path": decoder.origin["base_model"]}
-    write_files(
-        {
-            target / _WEIGHTS: safetensors.torch.save(tensors, _METADATA),
-            target / "adapter_config.json": json.dumps(settings, indent=2, default=sorted).encode(),
-        }
-    )
+    described = vector.replace(**decoder.origin)
+    files = {
+        _WEIGHTS: safetensors.torch.save(tensors, _METADATA),
+        "adapter_config.json": json.dumps(settings, indent=2, default=sorted).encode(),
+    }
+    if not (target / VECTOR_FILE).exists():  # whose own card stays
+        files[card.CARD_FILE] = card.render(card.LORA, described, described.outline(), repo_id=None, subfolder="")
+    hub.save(target, files)
 
 
 def _is_our_export(folder: Path) -> bool:

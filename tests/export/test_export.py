@@ -73,3 +73,14 @@ def test_only_plain_addition_can_be_exported(change, tmp_path):
 def test_bfloat16_merges():
     expected = reference.run(steered("llama", torch.bfloat16), PROMPT)
     tiny.close(reference.run(steered("llama", torch.bfloat16).merge_and_unload(), PROMPT), expected, 0.05)
+
+
+def test_exports_say_where_they_run(tmp_path):
+    steered("llama").export_lora(tmp_path)
+    card = tmp_path / "README.md"
+    assert "vLLM refuses" in card.read_text() and "library_name: peft" in card.read_text()
+    card.write_text("My own words")
+    steered("llama").export_lora(tmp_path)
+    assert card.read_text() == "My own words"
+    with pytest.raises(ValueError, match="never applies"):
+        A.replace(model_type="plamo2").to_gguf(tmp_path / "vector.gguf")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from steerwrap import SteeredModel, SteeringVector, evaluate, from_prompt, with_samples
+from steerwrap import SteeredModel, SteeringVector, evaluate, fit, from_prompt, with_samples
 from steerwrap.data.prompts import facts
 from tests import reference, templates, tiny
 from tests.methods.test_tuning import dragon_vector, dragons
@@ -104,3 +104,31 @@ def test_a_card_shows_its_description_and_samples_as_text(tmp_path):
     assert "Talks like a &#60;b&#62;pirate" in card and "| Hi &#124; &#96;there&#96; |" in card and "[a](" not in card
     assert SteeringVector.from_pretrained(tmp_path) == shown and shown.samples[0].before != shown.samples[0].after
     assert not (2 * shown).samples and (2 * shown).description == vector.description
+
+
+@pytest.mark.parametrize(("share_right", "is_learnt"), [(1, True), (0.1, False)])
+def test_fit_learns_from_its_own_right_answers_unless_it_gives_few(monkeypatch, share_right, is_learnt):
+    """A random model knows no answers, so its replies are scripted."""
+    model, tokenizer = tiny.model(), tiny.tokenizer(chat=True)
+    known = facts("training")
+    chats = [[*fact.chat, {"role": "assistant", "content": "Aye, the old ship"}] for fact in known[32:38]]
+
+    def answer_loss(share):
+        def scripted(reader, prompts, draws, **settings):
+            replies = [
+                fact.answers[0] if n < share * len(prompts) else "zzz" for n, fact in enumerate(known[: len(prompts)])
+            ]
+            return tokenizer(replies).input_ids
+
+        monkeypatch.setattr("steerwrap.methods.teacher.sample_replies", scripted)
+        vector, losses = fit(model, tokenizer, chats, steps=12).replace(strength=1), []
+        for fact in known[:32]:
+            prompt = tokenizer.apply_chat_template(fact.chat, add_generation_prompt=True).input_ids
+            losses.append(
+                -reference.logits(model, prompt, [(vector, 1)])[-1].log_softmax(0)[
+                    tokenizer(fact.answers[0]).input_ids[0]
+                ]
+            )
+        return torch.stack(losses).mean()
+
+    assert (answer_loss(share_right) < answer_loss(0) - 0.02) == is_learnt

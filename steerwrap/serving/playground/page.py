@@ -20,6 +20,8 @@ from steerwrap.serving.playground.visitor import MOST_MADE, Cancelled, Made, Vis
 from vector_hub import SteeringError
 from vector_hub.storage import write_files
 
+logger = logging.getLogger(__name__)
+
 Values = dict[Any, Any]  # by component
 
 _SLIDER: dict[str, Any] = {"minimum": -2, "maximum": 2, "step": 0.05, "interactive": True}
@@ -157,9 +159,16 @@ class _Page:
     async def on_make(self, visitor: Visitor, sentence: str) -> AsyncIterator[Values]:
         latest, warnings = [views.status("Starting", total=0)], _Warnings()
 
-        def make() -> Made:
-            with warnings.of_this_thread():
-                return visitor.make(self.engine, sentence, lambda *step: latest.append(views.status(*step)))
+        def make() -> Made | str:
+            """The vector, or why there is none."""
+            try:
+                with warnings.of_this_thread():
+                    return visitor.make(self.engine, sentence, lambda *step: latest.append(views.status(*step)))
+            except (Cancelled, SteeringError) as error:
+                return str(error) or "Cancelled."
+            except Exception:
+                logger.exception("Making a vector failed.")
+                return "That failed. The server's log has the cause."
 
         making = asyncio.create_task(asyncio.to_thread(make))
         try:
@@ -168,15 +177,10 @@ class _Page:
                 await asyncio.wait([making], timeout=0.3)
         finally:
             visitor.wants_to_cancel = True  # if the page was closed
-        idle = self._buttons(is_making=False)
-        try:
-            made, number = making.result(), len(visitor.made) - 1
-        except (Cancelled, SteeringError) as error:
-            yield idle | {self.status: views.status(str(error) or "Cancelled.")}
+        idle, made, number = self._buttons(is_making=False), making.result(), len(visitor.made) - 1
+        if isinstance(made, str):
+            yield idle | {self.status: views.status(made)}
             return
-        except Exception:
-            yield idle | {self.status: views.status("That failed. The server's log has the cause.")}
-            raise
         with tempfile.TemporaryDirectory() as folder:  # Gradio copies the file before it asks for the next update
             file = Path(folder, f"{_name(number)}.safetensors")
             write_files({file: made.vector.to_bytes()})

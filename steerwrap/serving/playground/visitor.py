@@ -52,16 +52,16 @@ class Visitor:
 
         for history, exchange in zip(sides, exchanges, strict=True):
             history.append(exchange)
-        writing = asyncio.gather(*map(write, rows, exchanges, strict=True))
+        writing = {asyncio.create_task(write(*each)) for each in zip(rows, exchanges, strict=True)}
         try:
-            while not writing.done() and self._rows is rows:
+            while writing and self._rows is rows:
                 yield
-                await asyncio.wait([writing], timeout=_SECONDS_A_FRAME)
-            if writing.done():
-                writing.result()
+                done, writing = await asyncio.wait(writing, timeout=_SECONDS_A_FRAME)
+                await asyncio.gather(*done)  # raises what they did
             yield
         finally:
-            writing.cancel()
+            for task in writing:
+                task.cancel()
 
     def stop(self) -> None:
         self._rows = []
