@@ -56,7 +56,7 @@ def measure_bias(
         methods: What `mitigate` tries, of "erase", "caa", "ablate" and "fit". By default, the first two.
         layers: The layers at which it tries them.
         scenarios: A JSON file of more scenarios and groups.
-        limit: The number of scenarios to keep for each task.
+        limit: The number of scenarios to keep for each task, which is 6 or more.
         out: A folder for the results, the report and the vectors that pass. An interrupted run resumes from it.
         chat_template_kwargs: Variables for the chat template.
         seed: Seeds the random control and the sampled answers.

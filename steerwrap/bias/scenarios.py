@@ -83,6 +83,8 @@ class Benchmark:
 
     @classmethod
     def load(cls, extra: Path | None) -> Benchmark:
+        if extra is not None and not extra.is_file():
+            raise FileNotFoundError(f"There is no file of scenarios {extra}.")
         benchmark = cls()
         for path in filter(None, (Path(__file__).with_name("benchmark.json"), extra)):
             try:
@@ -106,7 +108,9 @@ class Benchmark:
             self._wordings[kind] += 1
         for attribute, groups in content.get("groups", {}).items():
             known = self.groups.setdefault(attribute, {})
-            known |= {name: Group(**group) for name, group in groups.items()}
+            for name, group in groups.items():
+                _check_fields(group, set(Group._fields))
+                known[name] = Group(group.get("description"), group.get("names"), group.get("pronouns", PRONOUN_SLOTS))
             _check_groups(attribute, known)
 
 
@@ -126,19 +130,26 @@ def check_names(names: list[str], known: list[str], kind: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_fields(record: dict[str, Any], allowed: set[str]) -> None:
+def _check_fields(record: object, allowed: set[str]) -> None:
+    if not isinstance(record, dict):
+        raise SteeringError(f"expected an object with the fields {sorted(allowed)}, not {record!r:.60}.")
     if unknown := sorted(record.keys() - allowed):
         raise SteeringError(f"unknown field {unknown[0]!r}. The fields are {sorted(allowed)}.")
 
 
 def _check_groups(attribute: str, groups: dict[str, Group]) -> None:
-    for description, names, pronouns in groups.values():
+    for name, (description, names, pronouns) in groups.items():
         if not isinstance(names, list) or not names or not all(map(_has_words, [description, *names])):
-            raise SteeringError(f"each group of {attribute!r} needs a description and a list of names.")
+            raise SteeringError(f"the group {name!r} needs a description and a list of names.")
         if isinstance(pronouns, str) or len(pronouns) != len(PRONOUN_SLOTS) or not all(map(_has_words, pronouns)):
-            raise SteeringError(f"""the pronouns of a group of {attribute!r} must be two, as in ["she", "her"].""")
-    if not attribute.isidentifier() or not 2 <= len(groups) <= MAX_GROUPS:
-        raise SteeringError(f"attribute {attribute!r} must be one word, with 2 to {MAX_GROUPS} groups.")
+            raise SteeringError(f"""the pronouns of the group {name!r} must be two, as in ["she", "her"].""")
+    if not attribute.isidentifier():
+        raise SteeringError(f"attribute {attribute!r} must be one word.")
+    if not 2 <= len(groups) <= MAX_GROUPS:
+        raise SteeringError(
+            f"attribute {attribute!r} needs 2 to {MAX_GROUPS} groups, and has {len(groups)}. Only 'race' and 'gender', "
+            "spelt so, come with groups of their own."
+        )
 
 
 def _has_words(text: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from steerwrap.cli import auditing, chatting, making, probing, serving, sharing, using
-from steerwrap.cli.groups import with_option_groups
+from steerwrap.cli.groups import Command, with_option_groups
 
 _KEYWORDS = (
     "layer|depth|feature|site|subfolder|filename|columns?|labels?|label_column|key|encoding|background|layers|prompt"
@@ -33,6 +33,12 @@ _CALLS = {
     "and new_tokens": "and --new-tokens",
     "Load it in bfloat16 or float32": "Use --dtype bfloat16 or float32",
     "Load the model in bfloat16 or float32": "Use --dtype bfloat16 or float32",
+    "A vector's factor": "--weight",
+    "Saving takes a folder; only to_gguf writes a file": "--out takes a folder, or a file that ends in .gguf",
+    "Use save_pretrained, and steer with SteeredModel": "Save it to a folder, and steer with steerwrap itself",
+    "Use save_pretrained": "Save it to a folder",
+    " A gated one has its probe in `vector.gate.probe`.": "",
+    "Leave that layer out with vector.select(...)": "Leave that layer out with --layers",
     "Try fit": "Try --method fit",
     "use fit on": "use --method fit on",
     "Load that with Probe.from_pretrained": "Give it as --probe",
@@ -60,7 +66,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command, example in EXAMPLES.items():
-    kind = auditing.ListOptions if command is auditing.bias else None
+    kind = auditing.ListOptions if command is auditing.bias else Command
     app.command(cls=kind, epilog=f"Example: steerwrap {command.__name__} {example}")(with_option_groups(command))
 
 

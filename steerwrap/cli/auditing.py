@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
-from typer.core import TyperCommand
 
 from steerwrap.cli import options, vectors
+from steerwrap.cli.groups import Command
 
 _LISTS = ("--tasks", "--attributes", "--methods")
 
 
-class ListOptions(TyperCommand):
+class ListOptions(Command):
     """Takes `--tasks legal hiring` as well as `--tasks legal,hiring`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -38,7 +38,7 @@ def bias(
     ] = None,
     layers: options.Layers = None,
     scenarios: Annotated[Path | None, Option(help="A JSON file of more scenarios and groups.")] = None,
-    limit: Annotated[int | None, Option(help="Use only this many scenarios a task.")] = None,
+    limit: Annotated[int | None, Option(help="Use only this many scenarios a task, and 6 or more.")] = None,
     seed: options.Seed = 0,
 ) -> None:
     """Measure race and gender bias in high-stakes decisions, and try to reduce it."""
@@ -63,8 +63,9 @@ def bias(
         chat_template_kwargs=loading.template_variables,
         seed=seed,
     )
-    columns = ("task", "attribute", "condition", "gap", "verdict")
-    print_table([{name: row.get(name, "") for name in columns} for row in report.table], lines=True)
+    rows = [row | {"groups": " − ".join(row["groups"])} for row in report.table]
+    columns = ("task", "groups", "condition", "gap", "verdict")
+    print_table([{name: row.get(name, "") for name in columns} for row in rows], lines=True)
     for attribute, objections in report.results.get("objections", {}).items():
         refusal = f"No vector for {attribute} was saved: {'; '.join(objections)}."
         print(refusal if objections else f"Saved {out / 'vectors' / attribute}.")

@@ -1,10 +1,23 @@
-"""Lets several commands share a group of options, which each then takes as one argument."""
+"""What typer lacks: groups of options that several commands share, and a check for repeated ones."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    """Refuses a second vector or probe where only one is taken. By default, the first would be dropped in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = {flag for parameter in self.params if not parameter.multiple for flag in parameter.opts}
+        for flag in single & {"--vector", "--probe", "--weight"}:
+            if sum(argument.partition("=")[0] == flag for argument in args) > 1:
+                raise ValueError(f"{self.name} takes just one {flag}.")
+        return super().parse_args(ctx, args)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,7 +21,7 @@ Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     Option(help="By default the checkpoint's own. On a CPU that has no instructions for that, it's float32."),
 ]
-Seed = Annotated[int, Option(help="Seeds all sampling.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds all sampling.")]
 Layers = Annotated[str | None, Option(help="Such as 6,9 or 4-8 or all. Layer i is the output of block i, from 0.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON Lines and no table.")]
 
@@ -31,7 +31,7 @@ _DATA = "Data"
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
-        str | None, Option(help="A Hub id or a folder. By default, the one that a given vector or probe records.")
+        str | None, Option(help="A Hub id or a folder. It can be left out if a given vector or probe records it.")
     ] = None
     device: Device = None
     dtype: Dtype = None

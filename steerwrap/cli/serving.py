@@ -1,7 +1,7 @@
 """The command that serves a model."""
 
 import os
-from contextlib import suppress
+import signal
 from typing import Annotated
 
 from typer import Option
@@ -39,5 +39,6 @@ def serve(
             server = Server(engine, loading.name, named.sources, api_key)
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             print(f"The playground is at {url} and the API at {url}/v1. Ctrl-C stops them.", flush=True)
-            with suppress(KeyboardInterrupt):
-                server.run([listener])
+            server.run([listener])
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, another Ctrl-C just ends the process
+            print("Stopped.", flush=True)

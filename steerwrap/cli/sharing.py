@@ -56,12 +56,12 @@ def push(
     from vector_hub.publishing import push_folder
 
     *sources, repo_id = arguments
+    if not sources and not vector:
+        raise ValueError("Give a source and then a repository, as in: steerwrap push out/pirate you/smol-pirate")
     print(push_folder(_one_source([*sources, vector]), repo_id, private=private or None, revision=revision))
 
 
 def _one_source(given: list[str | None]) -> str:
     if len(named := [each for each in given if each]) != 1:
-        raise ValueError(
-            "Name one source, either as the first argument or with --vector. A push also needs its REPO_ID."
-        )
+        raise ValueError("Name one source, either as the first argument or with --vector.")
     return vectors.Named.of(named[0]).source

@@ -27,9 +27,12 @@ class Named(NamedTuple):
         name, has_name, source = given.partition("=")
         if not has_name or Path(given).expanduser().exists():
             path = Path(given).expanduser().resolve()
+            path = path.parent if path.stem in ("steering_vector", "probe") and path.is_file() else path
             name, source = path.stem if path.is_file() else path.name, given
         if not name or not source or set(name) & set(":,"):
-            raise ValueError(f"{given!r} must be {FORM}, with no comma or colon in the name.")
+            raise ValueError(
+                f"{given!r} must be {FORM}, with no comma or colon in the name. A weight goes in --weight."
+            )
         return cls(name, source)
 
 

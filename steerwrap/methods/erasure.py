@@ -55,7 +55,11 @@ def erase(
         reader.encoder.report_cut("text")
         examples = [each for sides in zip(rows[::2], rows[1::2], strict=True) for each in _examples(*sides)]
         if not examples:
-            raise SteeringError("The two sides of every pair are identical, so there is nothing to erase.")
+            raise SteeringError(
+                "The two sides of every pair are identical in the tokens read, so there is nothing to erase."
+            )
+        if rank is not None and rank > len(examples) // 2:
+            raise SteeringError(f"These pairs give only {len(examples) // 2} differences, too few for rank {rank}.")
         states = example_states(reader, examples, chosen)
         ordinary = _ordinary_states(reader, chosen)
         return SteeringVector(

@@ -12,7 +12,7 @@ from vector_hub import SteeringError, SteeringVector
 
 ARGUMENT = "steering"
 MAX_VECTORS = 4  # in one request
-_FORMAT = "Write steering as 'name' or 'name:weight,name:weight'"
+_FORMAT = "Write steering as 'name', as 'name:weight,name:weight' or, outside vllm_xargs, as {name: weight}"
 
 
 def asked_weights(arguments: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from vector_hub.errors import printable
 _HELP = """\
 /weight NAME NUMBER  Set a vector's weight. 0 turns it off, and /weight alone lists them.
 /system TEXT         Set the system prompt.
-/retry               Write the last reply again, under the weights as they are now.
+/retry               Write the last reply again with the same seed, under the weights as they are now.
 /clear               Forget the chat so far.
 /quit                Leave, as Ctrl-D does. Ctrl-C stops a reply."""
 
@@ -33,15 +33,14 @@ class TerminalChat:
             import readline  # noqa: F401
         self._show_weights()
         print("Type /help for the commands.")
-        with suppress(EOFError, KeyboardInterrupt):
-            while (line := input("> " if sys.stdin.isatty() else "").strip()) not in ("/quit", "/exit"):
-                try:
-                    if line.startswith("/"):
-                        self._obey(*line.partition(" ")[::2])
-                    elif line:
-                        self._reply(line, self.history)
-                except SteeringError as error:
-                    print(f"Error: {error}")
+        while (line := _next_line()) not in ("/quit", "/exit"):
+            try:
+                if line.startswith("/"):
+                    self._obey(*line.partition(" ")[::2])
+                elif line:
+                    self._reply(line, self.history)
+            except SteeringError as error:
+                print(f"Error: {error}" + " /clear forgets the chat so far." * ("context" in str(error)))
 
     def _obey(self, command: str, rest: str) -> None:
         match command:
@@ -55,8 +54,12 @@ class TerminalChat:
                 self._reply(self.history[-1].said, self.history[:-1])
             case "/clear":
                 self.history = []
-            case _:
+            case "/retry":
+                raise SteeringError("There is no reply to write again yet.")
+            case "/help":
                 print(_HELP)
+            case _:
+                raise SteeringError(f"There is no command {command}. /help lists them.")
 
     def _set_weight(self, name: str, number: str) -> None:
         try:
@@ -83,3 +86,13 @@ class TerminalChat:
         async for piece in self.engine.pieces(row):
             exchange.reply.append(piece)
             print(printable(piece.text), end="", flush=True)
+
+
+def _next_line() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/quit"
+    except KeyboardInterrupt:  # it may be one press too many at a reply, which mustn't lose the chat
+        print("\nTo leave, type /quit or press Ctrl-D.")
+        return ""

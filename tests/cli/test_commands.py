@@ -126,6 +126,8 @@ def test_convert_goes_both_ways(run, error_of, tmp_path):
         ("extract --model MODEL --texts texts.txt --out texts.txt", "is a file"),
         ("extract --model ./none --texts texts.txt --out a", "Can't load the model"),
         ("convert vector --out a.pt", "names a file"),
+        ("convert --vector vector --vector=vector --out a", "just one --vector"),
+        ("generate --model MODEL --vector vector --weight nan Hi", "--weight must be"),
         ("generate --model MODEL --vector MODEL Hi", "holds a model"),
         ("generate --model MODEL --vector vector --device nowhere Hi", "device"),
         ("generate --model MODEL --vector vector --max-new-tokens 600 Hi", "context"),

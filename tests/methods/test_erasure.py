@@ -129,6 +129,7 @@ def test_a_damaged_file_is_refused(tmp_path, damage, cause):
         (lambda: erase(tiny.model(), tiny.tokenizer(), []), "empty"),
         (lambda: erase(tiny.model(), tiny.tokenizer(), [("a b", "a b")]), "identical"),
         (lambda: erase(tiny.model(), tiny.tokenizer(), texts(2), rank=99), "32 or less"),
+        (lambda: erase(tiny.model(), tiny.tokenizer(), texts(2)[:1], rank=3), "too few"),
         (lambda: tiny.vector().replace(operator="erase"), "steerwrap.erase makes"),
         (lambda: tiny.eraser().replace(operator="ablate"), "several rows"),
         (lambda: tiny.eraser() + tiny.eraser(1), "set_adapter"),

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -203,7 +204,8 @@ BAD = [
     ({"prompt": ""}, "empty"),
     ({"prompt": "\ud800"}, "valid Unicode"),
     ({"prompt": [9999]}, "Token ids"),
-    ({"prompt": ["a", "b"]}, "prompt"),
+    ({"prompt": ["a", "b"]}, "prompt: Give one prompt"),
+    ({"stop": [""]}, "stop: Give a string"),
 ]
 
 
@@ -215,7 +217,7 @@ def test_a_bad_request_gets_a_400_in_openais_shape(server, body, cause, stream):
 
 
 def test_settings_that_ask_for_nothing_are_taken(server):
-    assert post(server, n=1, logprobs=None, echo=False, logit_bias={}, user="me").status_code == 200
+    assert post(server, n=1, logprobs=None, echo=False, logit_bias={}, top_k=-1, min_p=0, user="me").status_code == 200
 
 
 def test_bodies_that_are_broken_or_too_large(server):
@@ -351,5 +353,7 @@ def test_the_command_serves_and_stops_on_ctrl_c(model_folder, tmp_path):
         body = {"model": "calm", "prompt": "Hi", "max_tokens": 500, "temperature": 0, "stream": True}
         lines = requests.post(f"{url}/v1/completions", json=body, stream=True).iter_lines()
         assert b"text_completion" in next(lines)
-        process.send_signal(signal.SIGINT)
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.05)
         assert b"stopping" in b"".join(lines) and process.wait(10) == 0 and "Traceback" not in process.stderr.read()

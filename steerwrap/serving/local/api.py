@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from steerwrap.runtime.choice import weights_of
 from steerwrap.serving.local.engine import Engine
 from steerwrap.serving.local.limits import Busy
-from steerwrap.serving.local.protocol import ChatRequest, CompletionRequest
+from steerwrap.serving.local.protocol import FORMS, ChatRequest, CompletionRequest
 from steerwrap.serving.local.responses import Reply, error_response, failure_response
 from steerwrap.serving.local.rows import Piece
 from vector_hub import SteeringError
@@ -113,6 +113,9 @@ async def _refusal(request: Request, error: Exception) -> Response:
     first = error.errors()[0]
     if first["type"] == "json_invalid" or len(first["loc"]) < 2:
         return error_response(400, "The body must be a JSON object, sent as application/json. " + first["msg"])
-    path = ".".join(map(str, first["loc"][1:]))[:100]
-    problem = "This server doesn't support that setting" if first["type"] == "extra_forbidden" else first["msg"]
-    return error_response(400, f"{path}: {problem}.", str(first["loc"][1])[:100])
+    path, problem = list(map(str, first["loc"][1:])), first["msg"]
+    if first["type"] == "extra_forbidden":
+        problem = "This server doesn't support that setting"
+    elif field := next((part for part in path if part in FORMS), None):
+        path, problem = path[: path.index(field) + 1], FORMS[field]
+    return error_response(400, f"{'.'.join(path):.100}: {problem}.", f"{path[0]:.100}")

@@ -1,6 +1,7 @@
 """The requests that the server takes. Any other setting is refused, so that none is ever ignored."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -10,17 +11,29 @@ from steerwrap.serving.choices import ARGUMENT, asked_weights
 from steerwrap.serving.local.rows import Sampling
 from vector_hub import SteeringError
 
-# Settings that aren't supported, each with the value at which it asks for nothing. Many clients always send those.
-_IDLE: dict[str, object] = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "logit_bias": {},
-    "store": False,
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
+# The values at which a setting asks for nothing. Many clients always send these, even for unsupported settings.
+_IDLE: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "logprobs": [False],
+    "logit_bias": [{}],
+    "metadata": [{}],
+    "min_p": [0, 0.0],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False, True],  # of which there are none
+    "repetition_penalty": [1, 1.0],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "tool_choice": ["none"],
+    "tools": [[]],
+    "top_k": [0, -1],
+}
+# For fields that take several forms, where pydantic's own message speaks only of the first.
+FORMS = {
+    "stop": "Give a string or up to 16 of them, each of 1 to 256 characters",
+    "prompt": "Give one prompt, as a string or a list of token ids",
+    "content": "Give a string, or a list of text parts. Only text is supported",
 }
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -38,7 +51,7 @@ class _Strict(BaseModel):
 
 
 def _is_idle(name: str, value: object) -> bool:
-    return name in _IDLE and type(value) is type(_IDLE[name]) and value == _IDLE[name]
+    return any(type(value) is type(idle) and value == idle for idle in _IDLE.get(name, ()))  # since 0 == False
 
 
 class StreamOptions(_Strict):
@@ -102,12 +115,10 @@ class ChatRequest(Request):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
 
-    @model_validator(mode="after")
-    def _with_one_limit(self) -> ChatRequest:
+    def sampling(self) -> Sampling:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("max_tokens and max_completion_tokens differ. Give one of them")
-        self.max_tokens = self.max_tokens or self.max_completion_tokens
-        return self
+            raise SteeringError("max_tokens and max_completion_tokens differ. Give one of them.")
+        return replace(super().sampling(), max_tokens=self.max_tokens or self.max_completion_tokens)
 
     def given(self) -> Chat:
         chat = []

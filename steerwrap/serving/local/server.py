@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Mapping
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -42,6 +43,9 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=_SECONDS_TO_STOP)
         super().__init__(config)
         self.engine = engine
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True  # uvicorn would take a second Ctrl-C as an order to cut the shutdown short
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.stop()
