@@ -118,7 +118,10 @@ CALLS = {
     "fit, 24 replies": lambda *both: steerwrap.fit(*both, REPLIES),
     "fit, 100 sentences": lambda *both: steerwrap.fit(*both, TEXTS),
     "tune, 100 sentences": lambda *both: steerwrap.tune(*both, TEXTS),
-    "fit_probe, 24 questions": lambda *both: steerwrap.fit_probe(*both, QUESTIONS),
+    # Random weights know no subject, so the questions share some words.
+    "fit_probe, 24 questions": lambda *both: steerwrap.fit_probe(
+        *both, [f"For dinner tonight: {q}" for q in QUESTIONS]
+    ),
 }
 
 
