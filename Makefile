@@ -56,7 +56,7 @@ test-install: .venv/.dev
 
 # Apart, since it holds chardet back.
 .engines/lm-eval/.installed: | .venv/.dev
-	$(PIP) --no-deps --upgrade --target .engines/lm-eval lm-eval evaluate sacrebleu portalocker colorama lxml more-itertools
+	$(PIP) --no-deps --upgrade --target .engines/lm-eval lm-eval evaluate sacrebleu portalocker colorama lxml more-itertools tabulate
 	touch $@
 
 .engines/vllm/.installed: tests/engines/install_vllm.sh
